@@ -84,6 +84,7 @@ class Pod:
             while self._is_busy():
                 assert time.monotonic() < give_up, "the hosts are still busy"
                 time.sleep(0.1)
+        os.sync()  # the hosts share a disk, which would otherwise still be writing their copies of the tree
 
     def _is_busy(self) -> bool:
         with suppress(psutil.Error):

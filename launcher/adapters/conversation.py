@@ -8,7 +8,7 @@ from queue import Empty, Queue, SimpleQueue
 from typing import Any, NamedTuple
 
 from launcher.adapters.link import CALL_TIMEOUT, Link, Refused
-from launcher.adapters.ssh import SSH_ERRORS, Unreachable
+from launcher.adapters.ssh import Unreachable, ssh_errors
 from launcher.host import wire
 from launcher.host.agent import REPLY
 
@@ -32,7 +32,7 @@ class Conversation:
     def send(self, kind: bytes, data: bytes = b"") -> None:
         try:
             self.channel.sendall(wire.frame(kind, data))
-        except SSH_ERRORS as error:
+        except ssh_errors() as error:
             if self.channel.closed:
                 self.result()  # the host may have said why
             raise Unreachable("the SSH connection was lost") from error
@@ -53,7 +53,7 @@ class Conversation:
                     yield kind, data
         except TimeoutError as error:
             raise Unreachable("it stopped answering") from error
-        except SSH_ERRORS:
+        except ssh_errors():
             pass
         raise Unreachable("the SSH connection was lost")
 
@@ -108,7 +108,7 @@ class Crowd:
 
     @staticmethod
     def _speak(conversation: Conversation, outbox: SimpleQueue[tuple[bytes, bytes] | None]) -> None:
-        with suppress(*SSH_ERRORS):
+        with suppress(*ssh_errors()):
             while True:
                 try:
                     message = outbox.get(timeout=wire.PULSE_EVERY)

@@ -8,7 +8,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
-from launcher.adapters.link import CALL_TIMEOUT, Link, Refused, SharedAgent
+from launcher.adapters.agent_package import SharedAgent
+from launcher.adapters.link import CALL_TIMEOUT, Link, Refused
 from launcher.adapters.ssh import Connection, Unreachable
 from launcher.values.contract import Host
 from launcher.values.errors import LauncherError

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
-from paramiko import ChannelException
+from paramiko import Channel, ChannelException
 
-from launcher.adapters.ssh import CONNECT_TIMEOUT, SSH_ERRORS, Channel, Connection
+from launcher.adapters.ssh import CONNECT_TIMEOUT, Connection, ssh_errors
 from launcher.host.wire import in_background
 from launcher.values.errors import LauncherError, UsageError
 from launcher.values.progress import log
@@ -95,7 +95,7 @@ class Forward:
                 channel.status_event.wait()  # set once the channel has closed in both directions
                 with suppress(OSError):
                     client.shutdown(socket.SHUT_RDWR)
-        except (LauncherError, *SSH_ERRORS) as error:
+        except (LauncherError, *ssh_errors()) as error:
             if not (self._warned or self.closed.is_set()):
                 self._warned = True
                 log.warning("%s", error)
@@ -109,7 +109,7 @@ class Forward:
             try:
                 place = ("localhost", self.remote_port)
                 return connection.transport.open_channel("direct-tcpip", place, (LOOPBACK, 0), timeout=CONNECT_TIMEOUT)
-            except (LauncherError, *SSH_ERRORS) as error:
+            except (LauncherError, *ssh_errors()) as error:
                 # Of channels that are refused together, paramiko gives the reason for only one.
                 if connection.is_open and (isinstance(error, ChannelException) or "Unable to open" in str(error)):
                     if time.monotonic() > give_up:
@@ -133,8 +133,8 @@ def _pump(source: socket.socket | Channel, sink: socket.socket | Channel) -> Non
         while data := source.recv(1 << 16):
             sink.sendall(data)
         sink.shutdown(socket.SHUT_WR)
-    except SSH_ERRORS:
+    except ssh_errors():
         for end in (source, sink):
             if isinstance(end, Channel):
-                with suppress(*SSH_ERRORS):
+                with suppress(*ssh_errors()):
                     end.close()

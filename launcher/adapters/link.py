@@ -1,89 +1,28 @@
-"""The agent on one host: putting it there, and calling it."""
+"""Calling the agent on one host, which is installed if it is missing."""
 
-import gzip
-import hashlib
-import io
-import shlex
-import tarfile
+from __future__ import annotations
+
 import threading
 import time
-from functools import cache
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-import launcher.host
-from launcher.adapters.ssh import SSH_ERRORS, Channel, Connection, Unreachable
-from launcher.adapters.store import open_store
+from launcher.adapters import agent_package
+from launcher.adapters.agent_package import NO_AGENT, SharedAgent
+from launcher.adapters.ssh import Connection, Unreachable, ssh_errors
 from launcher.host.agent import REPLY
-from launcher.host.layout import HOST_FOLDER
 from launcher.values.errors import LauncherError
+
+if TYPE_CHECKING:
+    from paramiko import Channel
 
 SILENCE = 15.0  # seconds; a working agent sends a pulse every few
 CALL_TIMEOUT = 60.0
-NO_AGENT = 97
-# Run as a file, which starts sooner than a folder. Imports make little garbage, so it is looked for less often.
-MAIN = b"""import gc, os, sys
-gc.set_threshold(50_000)
-sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
-from host.agent import serve
-serve()
-"""
-FETCH = """import json, os, sys, urllib.request as web
-def get(url, headers): return web.urlopen(web.Request(url, None, headers), timeout=10).read()
-server = os.environ.get("GCE_METADATA_HOST", "metadata.google.internal")
-path = "computeMetadata/v1/instance/service-accounts/default/token"
-token = get(f"http://{server}/{path}", {"Metadata-Flavor": "Google"})
-server = os.environ.get("STORAGE_EMULATOR_HOST", "https://storage.googleapis.com")
-login = {"Authorization": "Bearer " + json.loads(token)["access_token"]}
-sys.stdout.buffer.write(get(f"{server}/storage/v1/b/{sys.argv[1]}?alt=media", login))
-"""
 
 
 class Refused(LauncherError):
     """The host answered that it could not do it."""
-
-
-@cache
-def _sources() -> dict[str, bytes]:
-    files = {f"host/{p.name}": p.read_bytes() for p in sorted(Path(launcher.host.__file__).parent.glob("*.py"))}
-    return files | {"__main__.py": MAIN}
-
-
-@cache
-def agent_folder() -> str:
-    """Where this version of the agent lies, from a host's home. It holds the package `host`."""
-    return f"{HOST_FOLDER}/agent/{hashlib.sha256(b''.join(_sources().values())).hexdigest()[:12]}"
-
-
-@cache
-def _archive() -> bytes:
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.USTAR_FORMAT) as archive:
-        for name, data in _sources().items():
-            member = tarfile.TarInfo(name)
-            member.size, member.mtime = len(data), int(time.time()) - 86400
-            archive.addfile(member, io.BytesIO(data))
-    return gzip.compress(buffer.getvalue())
-
-
-class SharedAgent:
-    """The agent in the bucket, so that a large pod's laptop sends it once and not to every host."""
-
-    def __init__(self, store: str) -> None:
-        self.store, self.key = store, f"agents/{agent_folder().rpartition('/')[2]}"
-        self._sent, self._sending = False, threading.Lock()
-
-    def fetch_command(self) -> list[str]:
-        """Writes the archive to a host's stdout."""
-        with self._sending:
-            if not self._sent:
-                open_store(self.store).create(self.key, _archive())
-                self._sent = True
-        if not self.store.startswith("gs://"):
-            return ["cat", f"{self.store}/{self.key}"]
-        return ["python3", "-ISc", FETCH, f"{self.store.removeprefix('gs://')}/o/{self.key.replace('/', '%2F')}"]
 
 
 class Link:
@@ -109,7 +48,7 @@ class Link:
                 self.close()  # the reply may still come, and would be taken for the next call's
                 if isinstance(error, TimeoutError):
                     raise Unreachable("it stopped answering") from error
-                if isinstance(error, SSH_ERRORS):
+                if isinstance(error, ssh_errors()):
                     raise Unreachable("the SSH connection was lost") from error
                 raise
         if "error" in reply:
@@ -124,17 +63,15 @@ class Link:
             if channel is None:
                 raise EOFError
             channel.sendall(msgspec.json.encode({"op": op, **arguments}) + b"\n")
-        except SSH_ERRORS as error:
+        except ssh_errors() as error:
             raise Unreachable("the SSH connection was lost") from error
         return channel
 
     def _exchange(self, request: bytes, give_up: float) -> tuple[dict[str, Any], bytes]:
         if (channel := self._channel) is not None and not channel.closed:
             return self._ask(channel, request, give_up)
-        folder = agent_folder()
         for installed in (False, True):
-            start = f"a={folder}; test -d $a || exit {NO_AGENT}; exec python3 -IS $a/__main__.py"
-            channel = self.connection.start(start)
+            channel = self.connection.start(agent_package.start_line())
             channel.settimeout(SILENCE)
             self._channel, self._buffer = channel, bytearray()
             try:
@@ -172,16 +109,11 @@ class Link:
         self._buffer += chunk
 
     def _install(self) -> None:
-        folder = agent_folder()
-        source = f"{shlex.join(self.shared.fetch_command())} | " if self.shared else ""
-        channel = self.connection.start(
-            f"mkdir -p {folder}.$$ && chmod 700 {HOST_FOLDER} && {source}tar -xzf - -C {folder}.$$"
-            f" && {{ test -d {folder} || mv {folder}.$$ {folder}; }}; status=$?; rm -rf {folder}.$$; exit $status"
-        )
+        channel = self.connection.start(agent_package.install_line(self.shared))
         channel.settimeout(SILENCE)
         try:
             if not self.shared:
-                channel.sendall(_archive())
+                channel.sendall(agent_package.archive())
                 channel.shutdown_write()
         finally:
             self._explain(channel, "the agent could not be installed", wait=SILENCE)

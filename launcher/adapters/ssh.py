@@ -1,30 +1,23 @@
-"""One SSH connection, with a pinned host key. The only import of Fabric."""
+"""One SSH connection, with a pinned host key.
 
-import logging
-import os
-import selectors
+Fabric takes as long to import as a host takes to answer, so it is imported once the host has been called.
+"""
+
 import socket
-import subprocess
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
-from typing import IO, Any, cast
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
-import fabric
-import paramiko
-from paramiko import Channel
-
-from launcher.adapters.identity import key_file
 from launcher.values.contract import Host
 from launcher.values.errors import LauncherError
 
-CONNECT_TIMEOUT = 10.0
-SSH_ERRORS = (OSError, EOFError, paramiko.SSHException)
+if TYPE_CHECKING:
+    import fabric
+    import paramiko
 
-logging.getLogger("paramiko").addHandler(logging.NullHandler())  # it logs tracebacks for errors that it also raises
-logging.getLogger("paramiko").propagate = False
+CONNECT_TIMEOUT = 10.0
+VERSION = "SSH-2.0-tpus"
 
 
 class Unreachable(LauncherError):
@@ -39,58 +32,26 @@ class KeyRefused(Unreachable):
     pass
 
 
-def _config() -> fabric.Config:
-    """Fabric's defaults alone: the user's own SSH and Fabric settings could send us elsewhere.
+def ssh_errors() -> tuple[type[Exception], ...]:
+    """What a broken connection raises."""
+    import paramiko
 
-    Each connection needs its own, since making one rebuilds its settings, and threads make them together.
-    """
-    return fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig(), overrides={"load_ssh_configs": False})
-
-
-@cache
-def _key(path: str) -> paramiko.PKey:
-    return paramiko.Ed25519Key.from_private_key_file(path)
+    return OSError, EOFError, paramiko.SSHException
 
 
-def _transport(sock: Any, **options: Any) -> paramiko.Transport:
-    transport = paramiko.Transport(sock, **options)
-    offered = transport.get_security_options()
-    offered.kex, offered.key_types = ["curve25519-sha256@libssh.org"], ["ssh-ed25519"]
-    offered.ciphers, offered.digests = ["aes128-gcm@openssh.com", "aes128-ctr"], ["hmac-sha2-256"]
-    return transport
+class _Call(socket.socket):
+    """A socket that sends the protocol's first line as soon as it connects, and not again when paramiko does."""
 
+    FIRST_LINE = f"{VERSION}\r\n".encode()
 
-class _Proxy:
-    """A command as a socket. Paramiko's own dies of the terminal's Ctrl-C, and spins once its command has ended."""
+    def dial(self, host: Host, timeout: float) -> None:
+        self.settimeout(timeout)
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.connect((host.address, host.port))
+        self.sendall(self.FIRST_LINE)
 
-    def __init__(self, argv: Sequence[str]) -> None:
-        self.errors = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as the command
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors}
-        self.process: Any = subprocess.Popen(argv, bufsize=0, start_new_session=True, **pipes)
-        self.timeout: float | None = None
-        self.readable = selectors.PollSelector()
-        self.readable.register(cast(IO[bytes], self.process.stdout), selectors.EVENT_READ)
-        self._closed = False  # paramiko reads it
-
-    def settimeout(self, timeout: float | None) -> None:
-        self.timeout = timeout
-
-    def send(self, data: bytes) -> int:
-        return self.process.stdin.write(data)
-
-    def recv(self, size: int) -> bytes:
-        if not self.readable.select(self.timeout):
-            raise TimeoutError
-        return os.read(self.process.stdout.fileno(), size)
-
-    def complaint(self) -> str:
-        """The end of what the command wrote to stderr."""
-        self.errors.seek(0)
-        return " ".join(self.errors.read().decode(errors="replace").split())[-400:]
-
-    def close(self) -> None:
-        self._closed = True
-        self.process.terminate()
+    def send(self, data: Any, flags: int = 0) -> int:
+        return len(data) if data == self.FIRST_LINE else super().send(data, flags)
 
 
 class Connection:
@@ -105,7 +66,7 @@ class Connection:
         return bool((connection := self._fabric) and connection.is_connected)
 
     @property
-    def transport(self) -> paramiko.Transport:
+    def transport(self) -> "paramiko.Transport":
         """Connects if need be."""
         with self._opening:
             connection = self._fabric  # another thread can close it at any time
@@ -113,39 +74,34 @@ class Connection:
                 connection = self._fabric = self._open()
             return connection.transport
 
-    def _open(self) -> fabric.Connection:
-        host, timeout = self.host, CONNECT_TIMEOUT * (3 if self.proxy else 1)
+    def _open(self) -> "fabric.Connection":
+        timeout = CONNECT_TIMEOUT * (3 if self.proxy else 1)
         self.close()
         sock: Any = None
         try:
             with self.deadline(3 * timeout):
                 if self.proxy:
-                    sock = _Proxy(self.proxy)
+                    from launcher.adapters.proxy import Proxy
+
+                    sock = self._socket = Proxy(self.proxy)
                 else:
-                    sock = socket.create_connection((host.address, host.port), timeout)
-                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._socket = sock
-                options = {"pkey": _key(str(key_file())), "allow_agent": False, "look_for_keys": False}
-                options |= {"sock": sock, "transport_factory": _transport}
-                options |= {"banner_timeout": timeout, "auth_timeout": timeout, "channel_timeout": timeout}
-                connection = fabric.Connection(
-                    host.address, self.user, host.port, _config(), connect_timeout=timeout, connect_kwargs=options
-                )
-                name = host.address if host.port == 22 else f"[{host.address}]:{host.port}"
-                entry = paramiko.hostkeys.HostKeyEntry.from_line(f"{name} {self.host_key}")
-                connection.client.set_missing_host_key_policy(paramiko.RejectPolicy())
-                connection.client.get_host_keys().add(name, entry.key.get_name(), entry.key)
-                connection.open()
-                connection.transport.set_keepalive(30)
-                return connection
-        except SSH_ERRORS as error:
+                    sock = self._socket = _Call()
+                    sock.dial(self.host, timeout)
+                from launcher.adapters.login import log_in
+
+                return log_in(sock, VERSION, self.host, self.user, self.host_key, timeout)
+        except ssh_errors() as error:
             self.close()
-            if isinstance(error, paramiko.BadHostKeyException):
-                raise WrongHostKey("its host key is not the one that the cloud announced") from error
-            if isinstance(error, paramiko.AuthenticationException) and "timeout" not in str(error):
-                raise KeyRefused(f"it does not accept this computer's key for {self.user}") from error
-            cause = (isinstance(sock, _Proxy) and sock.complaint()) or getattr(error, "strerror", None) or error
-            raise Unreachable(f"no SSH connection: {cause}") from error
+            raise self._explained(error, sock.complaint() if self.proxy and sock else "") from error
+
+    def _explained(self, error: Exception, complaint: str) -> Unreachable:
+        import paramiko
+
+        if isinstance(error, paramiko.BadHostKeyException):
+            return WrongHostKey("its host key is not the one that the cloud announced")
+        if isinstance(error, paramiko.AuthenticationException) and "timeout" not in str(error):
+            return KeyRefused(f"it does not accept this computer's key for {self.user}")
+        return Unreachable(f"no SSH connection: {complaint or getattr(error, 'strerror', None) or error}")
 
     @contextmanager
     def deadline(self, seconds: float) -> Iterator[None]:
@@ -158,14 +114,14 @@ class Connection:
         finally:
             timer.cancel()
 
-    def start(self, line: str) -> Channel:
+    def start(self, line: str) -> "paramiko.Channel":
         """Run a shell line on a new channel. The caller reads both streams, then the exit status."""
         transport = self.transport
         try:
             with self.deadline(2 * CONNECT_TIMEOUT):
                 channel = transport.open_session()
                 channel.exec_command(line)
-        except SSH_ERRORS as error:
+        except ssh_errors() as error:
             self.close()
             raise Unreachable(f"the SSH connection was lost: {error}") from error
         return channel
@@ -173,14 +129,10 @@ class Connection:
     def close(self) -> None:
         connection, sock, self._fabric, self._socket = self._fabric, self._socket, None, None
         if isinstance(sock, socket.socket):
-            try:
+            with suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)  # wakes the threads that wait on it
-            except OSError:
-                sock.close()
         if connection is not None:
             connection.close()
         if sock is not None:
-            try:
+            with suppress(OSError):  # a proxy command that has already exited
                 sock.close()
-            except OSError:  # a proxy command that has already exited
-                return

@@ -55,7 +55,7 @@ def build(only: str | None = None) -> "typer.Typer":
 
 def main() -> None:
     # Imports make many objects and little garbage. Searching them for it took a fifth of a short command's time.
-    gc.set_threshold(50_000)
+    gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     from launcher.cli.output import fail, show_progress
     from launcher.values.errors import LauncherError

@@ -2,12 +2,12 @@
 
 import fabric
 
-from launcher.adapters import ssh
+from launcher.adapters import login
 
 
 def test_connections_share_no_fabric_settings():
     """Making a connection empties and refills its settings, which another thread could see half done."""
-    first, second = ssh._config(), ssh._config()
+    first, second = login._config(), login._config()
     before = second._config
     fabric.Connection("127.0.0.1", "user", 9, first)
     assert second._config is before
