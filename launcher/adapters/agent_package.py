@@ -15,7 +15,7 @@ from launcher.host.layout import HOST_FOLDER
 NO_AGENT = 97  # the exit status of `start_line` on a host that lacks this version
 # Run as a file, which starts sooner than a folder. Imports make little garbage, so it is looked for less often.
 MAIN = b"""import gc, os, sys
-gc.set_threshold(50_000)
+gc.set_threshold(200_000)
 sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
 from host.agent import serve
 serve()

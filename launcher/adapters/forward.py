@@ -15,6 +15,7 @@ from launcher.values.errors import LauncherError, UsageError
 from launcher.values.progress import log
 
 LOOPBACK = "127.0.0.1"
+FAILURES: tuple[type[Exception], ...] = (LauncherError, *ssh_errors())
 
 
 def _listen(port: int | None, preferred: int) -> socket.socket:
@@ -95,7 +96,7 @@ class Forward:
                 channel.status_event.wait()  # set once the channel has closed in both directions
                 with suppress(OSError):
                     client.shutdown(socket.SHUT_RDWR)
-        except (LauncherError, *ssh_errors()) as error:
+        except FAILURES as error:
             if not (self._warned or self.closed.is_set()):
                 self._warned = True
                 log.warning("%s", error)
@@ -109,7 +110,7 @@ class Forward:
             try:
                 place = ("localhost", self.remote_port)
                 return connection.transport.open_channel("direct-tcpip", place, (LOOPBACK, 0), timeout=CONNECT_TIMEOUT)
-            except (LauncherError, *ssh_errors()) as error:
+            except FAILURES as error:
                 # Of channels that are refused together, paramiko gives the reason for only one.
                 if connection.is_open and (isinstance(error, ChannelException) or "Unable to open" in str(error)):
                     if time.monotonic() > give_up:

@@ -1,11 +1,13 @@
 """Cloud Storage through Google's client."""
 
 import hashlib
+import operator
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from google.api_core import exceptions
 from google.auth.exceptions import GoogleAuthError
@@ -24,6 +26,7 @@ from launcher.values.records import decode
 RETRY = DEFAULT_RETRY.with_timeout(20)
 CALL = {"retry": RETRY, "timeout": 20}
 TRANSFER = {"retry": DEFAULT_RETRY, "timeout": 120}
+CONNECTIONS = 10  # the size of the client's pool
 
 
 def _item(blob: Blob) -> Item:
@@ -99,8 +102,12 @@ class GcsStore(Store):
                 raise FileNotFoundError(f"{self.locate(key)} does not exist") from error
             draft.replace(target)
 
+    def together(self, *calls: Callable[[], Any]) -> list[Any]:
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            return list(pool.map(operator.call, calls))
+
     def load_all[T](self, items: Sequence[Item], kind: type[T]) -> list[T]:
-        with ThreadPoolExecutor(10) as pool:  # the size of the client's connection pool
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
             found = zip(items, pool.map(self._read_listed, items), strict=True)
             return [decode(data, kind, self.locate(item.key)) for item, data in found if data is not None]
 

@@ -41,11 +41,16 @@ def ticks(store: Store, stack: str = "", lease: str = "") -> list[Tick]:
 def release(store: Store, lease: Lease, now: float, final: bool = False, budget_order: bool = True) -> Release | None:
     """The earliest reason, up to `now`, for the lease's machines to be given up. `final` leaves out a mere stop."""
     keys = LeaseKeys(lease.id)
-    reasons = [r for r in [store.load(keys.release, Release)] if r and not (final and r.cause == "stop")]
-    if budget_order and (order := store.load(keys.order("budget"), Order)):
-        reasons.append(Release(at=order.at, cause="budget"))
-    if order := store.load(keys.order("idle"), Order):
-        reasons.append(Release(at=order.at, cause="idle"))
+    told, budget, idle = store.together(
+        lambda: store.load(keys.release, Release),
+        lambda: store.load(keys.order("budget"), Order) if budget_order else None,
+        lambda: store.load(keys.order("idle"), Order),
+    )
+    reasons = [told] if told and not (final and told.cause == "stop") else []
+    if budget:
+        reasons.append(Release(at=budget.at, cause="budget"))
+    if idle:
+        reasons.append(Release(at=idle.at, cause="idle"))
     if lease.deadline is not None:
         reasons.append(Release(at=lease.deadline, cause="deadline"))
-    return min((reason for reason in reasons if reason and reason.at <= now), key=lambda r: r.at, default=None)
+    return min((reason for reason in reasons if reason.at <= now), key=lambda r: r.at, default=None)

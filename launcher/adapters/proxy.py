@@ -5,7 +5,7 @@ import selectors
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from typing import Any
+from typing import IO, Any, cast
 
 
 class Proxy:
@@ -15,7 +15,7 @@ class Proxy:
         self.process: Any = subprocess.Popen(argv, bufsize=0, start_new_session=True, **pipes)
         self.timeout: float | None = None
         self.readable = selectors.PollSelector()
-        self.readable.register(self.process.stdout, selectors.EVENT_READ)
+        self.readable.register(cast(IO[bytes], self.process.stdout), selectors.EVENT_READ)
         self._closed = False  # paramiko reads it
 
     def settimeout(self, timeout: float | None) -> None:

@@ -1,8 +1,9 @@
 """The bucket as the launcher reaches it: a folder, or Cloud Storage with the user's credentials."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 from launcher.host.bucket import Bucket, Folder, Item
 from launcher.values.records import decode
@@ -17,6 +18,10 @@ class Store(Bucket):
 
     def exists(self, key: str) -> bool:
         return self.read(key) is not None
+
+    def together(self, *calls: Callable[[], Any]) -> list[Any]:
+        """The results of calls that do not depend on each other. A bucket that is far away takes them all at once."""
+        return [call() for call in calls]
 
     def load[T](self, key: str, kind: type[T]) -> T | None:
         data = self.read(key)

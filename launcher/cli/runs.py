@@ -40,7 +40,7 @@ def logs(
         if follow:
             with showing_logs(session, show, first, host, lines, only=attempt is not None) as shown:
                 session.watcher.watch(
-                    until=lambda _: not shown.is_alive() or session.history.stint.finished is not None, passive=True
+                    done=lambda: not shown.is_alive() or session.history.stint.finished is not None, passive=True
                 )
         else:
             session.settle()
@@ -92,7 +92,6 @@ def watch(
     from launcher.cli import following
     from launcher.pure.announce import intention
     from launcher.workflows import follow
-    from launcher.workflows.current import is_steady
 
     with open_run(stack, name) as session, following.terminate_as_interrupt():
         if dry_run:
@@ -101,7 +100,7 @@ def watch(
         was_closed = session.history.stint.closed is not None
         if not once:
             following.see_through(session, None if as_json else following.logs_of(session, host, lines))
-        elif not session.watcher.watch(until=is_steady):
+        elif not session.watcher.catch_up():
             return print_json(follow.result(session.history)) if as_json else note(follow.explanation(session))
         following.conclude(session, as_json, collecting=not (once and was_closed))
 

@@ -33,11 +33,13 @@ class Agent:
         self.armed: tuple[int, int] | None = None
 
     def inspect(self, key: str = "", port: bool = False) -> dict[str, Any]:
-        """The job that is running, the lock that the package request `key` has here, and a free port if asked."""
+        """The latest job, its run if it is running, the lock of the package request `key`, and a free port."""
         found: dict[str, Any] = {}
-        current = read_json(self.paths.current)
-        if current and (self.status(current["run"], current["attempt"]) or {}).get("state") in ("running", "saving"):
-            found["run"] = current["run"]
+        if current := read_json(self.paths.current):
+            found["latest"] = [current["run"], current["attempt"]]
+            found["status"] = status = self.status(*found["latest"])
+            if status and status["state"] in ("running", "saving"):
+                found["run"] = current["run"]
         if key:
             from .packages import known_lock
 
@@ -113,7 +115,7 @@ class Agent:
         except BaseException:
             os.close(busy)
             raise
-        self.armed = supervisor.arm(job, busy)
+        self.job, self.armed = job, supervisor.arm(job, busy)
 
     def disarm(self) -> None:
         for descriptor in self.armed or ():
@@ -129,6 +131,9 @@ class Agent:
         self.disarm()
         if answer != b"ok":
             raise HostError(answer.decode() or "the supervisor died before it started the job")
+        from .housekeeping import tidy_later
+
+        tidy_later(self.job)
 
     def status(self, run: str, attempt: int) -> dict[str, Any] | None:
         """None where this disk has no trace of the attempt."""
@@ -249,3 +254,4 @@ def serve() -> None:
         _send(answer)
         if launch_follows:  # load what it needs while the answer travels
             from . import supervisor  # noqa: F401
+    os._exit(0)  # Python's own way out takes a tenth of a launch's time here

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from .code import make_spare, remove_tree
 from .files import DRAFT, locked, try_lock
+from .job import Job
 from .layout import HostPaths
+from .processes import detach
 
 KEPT = 3  # runs and environments; twice as many bundles, as a run has up to two
 DELAY = 1.0  # seconds for which a starting job has the disk to itself
@@ -20,10 +22,18 @@ def _older(folder: Path, kept: int) -> list[Path]:
     return sorted(entries, key=lambda path: path.stat().st_mtime, reverse=True)[kept:]
 
 
+def tidy_later(job: Job) -> None:
+    if detach(keep=set()):
+        try:
+            os.nice(19)
+            time.sleep(DELAY * job.slowness)
+            tidy(job.paths, job.run, job.spec["lock"], job.spec["bundle"]["base"])
+        finally:
+            os._exit(0)
+
+
 def tidy(paths: HostPaths, run: str, lock: str, base: str) -> None:
-    """Runs at the lowest priority. It never removes files that are not in the bucket."""
-    os.nice(19)
-    time.sleep(DELAY)
+    """It never removes files that are not in the bucket."""
     if try_lock(paths.root / "tidy.lock") is None:
         return
     make_spare(paths, base)

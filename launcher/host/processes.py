@@ -68,13 +68,9 @@ def group_exists(group: int) -> bool:
 
 def detach(keep: set[int]) -> bool:
     """Fork a process that outlives the SSH session, with only the descriptors in `keep`. True in that process."""
-    child = os.fork()
-    if child:
-        os.waitpid(child, 0)
+    if os.fork():
         return False
     os.setsid()
-    if os.fork():
-        os._exit(0)
     nothing = os.open(os.devnull, os.O_RDWR)
     for descriptor in range(3):
         os.dup2(nothing, descriptor)

@@ -260,11 +260,6 @@ def arm(job: Job, busy: int) -> tuple[int, int]:
 
 
 def _run(job: Job, busy: int, done: int) -> None:
-    from .housekeeping import tidy
-
-    if processes.detach(keep=set()):  # before orphans are adopted, so that it does not count as part of the job
-        tidy(job.paths, job.run, job.spec["lock"], job.spec["bundle"]["base"])
-        return
     supervisor = Supervisor(job)
     try:
         supervisor.start()

@@ -28,7 +28,7 @@ def request(session: Session, grace: float) -> None:
     stint = session.journal.refresh().stint
     if not stint.finished:
         session.store.write(session.journal.keys.cancel, encode(Cancel(opened=stint.number, grace=grace)))
-        session.watcher.stop_hosts(Stop(cause="cancelled", grace=grace))
+        session.watcher.acts.stop_hosts(Stop(cause="cancelled", grace=grace))
 
 
 def cancel(session: Session, grace: float = KILL_GRACE, close: bool = True) -> Finished:
@@ -36,7 +36,7 @@ def cancel(session: Session, grace: float = KILL_GRACE, close: bool = True) -> F
     request(session, grace)
     with phase(f"Stopping run {session.name}"):
         session.watcher.watch(
-            until=lambda _: not close and session.history.stint.finished is not None,
+            done=lambda: not close and session.history.stint.finished is not None,
             timeout=grace + 4 * session.patience.lost,
         )
     if finished := session.history.stint.finished:

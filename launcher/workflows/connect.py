@@ -78,12 +78,19 @@ def let_in(cluster: Cluster) -> None:
 
 
 def connect[T](
-    cluster: Cluster, first: Callable[[Link], T], fleet: Fleet | None = None, hosts: list[int] | None = None
+    cluster: Cluster,
+    first: Callable[[Link], T],
+    fleet: Fleet | None = None,
+    hosts: list[int] | None = None,
+    outcomes: dict[int, T | HostFailure] | None = None,
 ) -> tuple[Fleet, list[T]]:
-    """A fleet whose chosen hosts have all answered `first`, and their answers. `first` may run more than once."""
+    """A fleet whose chosen hosts have all answered `first`, and their answers. `first` may run more than once.
+
+    `outcomes` are those of a first try that the caller has made with `fleet`.
+    """
     pins = known_pins(cluster)
     fleet = fleet or (fleet_from(cluster, pins) if pins else None)
-    outcomes: dict[int, T | HostFailure] = fleet.each(first, hosts) if fleet else {}
+    outcomes = outcomes or (fleet.each(first, hosts) if fleet else {})
     patience, give_up, admitted = 2 if cluster.kind == "local" else BOOT_PATIENCE, None, False
     try:
         while fleet is None or (missed := [o for o in outcomes.values() if isinstance(o, Unreachable)]):

@@ -6,7 +6,6 @@ from launcher.adapters import notify
 from launcher.adapters.journal import Journal, histories, holder, latest_run, open_journal, run_names
 from launcher.adapters.stack import PulumiStack, store_urls
 from launcher.adapters.store import open_store
-from launcher.pure.actions import Action, Wait
 from launcher.pure.history import History
 from launcher.pure.recovery import LOCAL, Patience
 from launcher.values.errors import LauncherError, UsageError, suggestion
@@ -41,7 +40,7 @@ class Session:
     def settle(self, timeout: float = 0) -> History:
         """Record the verdict of a job that ended with no watcher alive. It starts and stops nothing."""
         if not self.history.stint.closed:
-            self.watcher.watch(until=is_steady, timeout=timeout, passive=True, quiet=True)
+            self.watcher.catch_up(timeout, passive=True)
         return self.history
 
     def hosts(self) -> tuple[HostView, ...]:
@@ -51,10 +50,6 @@ class Session:
         attempt = self.history.attempts[-1]
         answers = {} if attempt.ended else self.site.poll(self.name, attempt.number)
         return view_hosts(self.store, attempt, answers, self.watcher.clock.now())
-
-
-def is_steady(action: Action) -> bool:
-    return isinstance(action, Wait) and not action.settling
 
 
 def find_run(project: Project, stack_name: str | None = None, run: str | None = None) -> Session:

@@ -13,9 +13,9 @@ from launcher.values.errors import Released, StackNotUp
 from launcher.values.progress import log, phase
 
 
-def persist[T](stack: PulumiStack, preemptions: int, begin: Callable[[Cluster], T]) -> T:
+def persist[T](stack: PulumiStack, cluster: Cluster, preemptions: int, begin: Callable[[Cluster], T]) -> T:
     """Call `begin` again after a lost connection, and on new machines after a preemption."""
-    cluster, failing_since, tries = stack.cluster(), None, 0
+    failing_since, tries = None, 0
     patience = LOCAL if cluster.kind == "local" else Patience()
     while True:
         try:

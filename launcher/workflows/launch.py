@@ -20,9 +20,10 @@ from launcher.values.contract import Cluster
 from launcher.values.errors import LauncherError, UsageError
 from launcher.values.options import Options, check, with_defaults
 from launcher.values.progress import log, phase
-from launcher.values.run import Budget, Bundle, Policy, Spec
+from launcher.values.run import Budget, Bundle, Packages, Policy, Spec
 from launcher.workflows import bundle, first_contact, meter, setup, sources
 from launcher.workflows.current import Session
+from launcher.workflows.greeting import known_lock, running
 from launcher.workflows.site import StackSite
 from launcher.workflows.sources import Sources
 
@@ -48,8 +49,14 @@ class LaunchPlan:
     command: tuple[str, ...]
     sources: Sources | None  # None where a resumed run keeps its code
     earlier: Spec | None
+    cluster: Cluster | None  # None where the machines are yet to come, or may change before the start
     frozen: tuple[Bundle, str] | None = None  # the code, already in the bucket, and its commit
     shared_budget: bool = False
+
+    def packages(self, platform: str) -> Packages:
+        origin = self.sources or self.earlier
+        assert origin
+        return sources.for_platform(origin.packages, platform)
 
     def steps(self) -> list[str]:
         options, planned = self.options, []
@@ -83,7 +90,8 @@ class LaunchPlan:
 def plan(stack: PulumiStack, given: Options) -> LaunchPlan:
     project, earlier = stack.project, None
     check(given)
-    store = open_store(stack.store_url() if given.up else stack.cluster().store)
+    cluster = None if given.up else stack.cluster()
+    store = open_store(cluster.store if cluster else stack.store_url())
     if given.resume:
         with Session(project, open_journal(store, given.resume)) as session:
             if not session.settle(SETTLE_TIMEOUT).stint.closed:
@@ -99,7 +107,8 @@ def plan(stack: PulumiStack, given: Options) -> LaunchPlan:
     new_code = earlier is None or given.words or given.sync or given.pip or given.python
     gathered = sources.gather(project, options) if new_code else None
     run = options.resume or options.name or time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex()
-    return LaunchPlan(stack, options, run, gathered.command if gathered else options.words, gathered, earlier)
+    command = gathered.command if gathered else options.words
+    return LaunchPlan(stack, options, run, command, gathered, earlier, None if options.start_at else cluster)
 
 
 def _check_secrets(stack: PulumiStack, options: Options) -> None:
@@ -196,14 +205,32 @@ def start(plan: LaunchPlan) -> Session:
         while (left := options.start_at - time.time()) > 0:
             time.sleep(min(left, 10))  # a long sleep would not count the time that a laptop is suspended
     since, store = time.time(), open_store(stack.store_url())
-    session = _earlier_run(stack, store)
+    site = StackSite(stack.project, plan.cluster, current=True) if plan.cluster else None
+    try:
+        if site:
+            site.greet_early(plan.packages(site.cluster.platform).key)
+        _close_earlier_run(stack, store, site)
+        return _begin(plan, store, site, since)
+    except BaseException:
+        if site:
+            site.close()
+        raise
+
+
+def _begin(plan: LaunchPlan, store: Store, greeted: StackSite | None, since: float) -> Session:
+    stack, options = plan.stack, plan.options
+
+    def on(cluster: Cluster) -> Session:
+        site = greeted if greeted and greeted.cluster == cluster else StackSite(stack.project, cluster, current=True)
+        return _open(plan, site, since)
+
     try:
         if options.up:
             from launcher.workflows import provision
 
             provision.up(stack)
         preemptions = _policy(options, plan.earlier).preemptions
-        return first_contact.persist(stack, preemptions, lambda cluster: _open(plan, cluster, since, session))
+        return first_contact.persist(stack, greeted.cluster if greeted else stack.cluster(), preemptions, on)
     except BaseException as error:
         from launcher.adapters.engine import Locked
 
@@ -220,39 +247,41 @@ def start(plan: LaunchPlan) -> Session:
 
 def await_start(session: Session) -> bool:
     """Whether the job has started on every host. If not, the run has ended."""
-    session.watcher.watch(until=lambda _: bool(session.history.stint.attempts), started=True)
+    session.watcher.watch(done=lambda: bool(session.history.stint.attempts))
     return bool(session.history.stint.attempts)
 
 
-def _earlier_run(stack: PulumiStack, store: Store) -> Session | None:
-    """Close the stack's last run if it has ended unwatched. Its connections can serve the new run."""
+def _close_earlier_run(stack: PulumiStack, store: Store, site: StackSite | None) -> None:
+    """The stack's last run may have ended unwatched. If it has not ended, the stack is busy."""
     journal = holding(store, stack.owner)
     if journal is None:
-        return None
-    session = Session(stack.project, journal)
-    if not session.settle(SETTLE_TIMEOUT).stint.closed:
-        session.site.close()
-        raise Busy(stack.name, journal.run)
-    return session
+        return
+    same = site and site.cluster.lease.id == journal.history.spec.cluster.lease.id
+    session = Session(stack.project, journal, site if same else None)
+    try:
+        if not session.settle(SETTLE_TIMEOUT).stint.closed:
+            raise Busy(stack.name, journal.run)
+    finally:
+        if not same:
+            session.site.close()
 
 
-def _open(plan: LaunchPlan, cluster: Cluster, since: float, before: Session | None) -> Session:
-    options, earlier, store = plan.options, plan.earlier, open_store(cluster.store)
+def _open(plan: LaunchPlan, site: StackSite, since: float) -> Session:
+    options, earlier, cluster, store = plan.options, plan.earlier, site.cluster, site.store
     notify.check(cluster.vault, options.notify)
     budget = _budget(options.max_cost, cluster)
     budget = budget and msgspec.structs.replace(budget, shared=plan.shared_budget)
     if plan.sources:
         frozen = plan.frozen or freeze(plan).frozen
         assert frozen
-        packages, (code, commit) = plan.sources.packages, frozen
+        code, commit = frozen
     else:
         assert earlier
-        packages, code, commit = earlier.packages, earlier.bundle, earlier.commit
-    packages = sources.for_platform(packages, cluster.platform)
-    kept = before.site.fleet if before and before.site.cluster == cluster else None
-    fleet, answers = setup.greet(cluster, packages, kept)
+        code, commit = earlier.bundle, earlier.commit
+    packages = plan.packages(cluster.platform)
+    fleet, answers = site.greet(packages.key)
     try:
-        if other := next((answer["run"] for answer in answers if "run" in answer), None):
+        if other := running(answers):
             raise Busy(cluster.stack, other)
         if budget:
             meter.hold_budget(store, cluster, budget, since, time.time())  # set-up is on the bill too
@@ -260,7 +289,7 @@ def _open(plan: LaunchPlan, cluster: Cluster, since: float, before: Session | No
         if options.secrets:
             ask = {"vault": cluster.vault, "names": options.secrets}
             secrets = fleet.all("Fetching secrets", lambda link: link.call("secret_versions", 300, **ask), [0])[0]
-        known = None if earlier else setup.known_lock(answers)
+        known = None if earlier else known_lock(answers)
         spec = Spec(
             run=plan.run,
             id=earlier.id if earlier else os.urandom(8).hex(),
@@ -281,14 +310,12 @@ def _open(plan: LaunchPlan, cluster: Cluster, since: float, before: Session | No
             commit=commit,
         )
         journal = open_journal(store, plan.run) if earlier else Journal(store, plan.run)
-        session = Session(
-            plan.stack.project, journal, StackSite(plan.stack.project, cluster, fleet, answers[0]["port"])
-        )
+        session = Session(plan.stack.project, journal, site)
         if (earlier and not journal.history.stint.closed) or not session.watcher.open(spec):
             raise _name_taken(journal)
         return session
     except BaseException as error:
-        fleet.close()
+        site.close()
         if budget and not isinstance(error, Busy):
             with suppress(LauncherError):
                 if holder(store, cluster.owner) is None:

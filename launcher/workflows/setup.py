@@ -1,7 +1,6 @@
 """Giving hosts the project's Python and packages."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
@@ -17,6 +16,7 @@ from launcher.values.records import Record, Value
 from launcher.values.run import Bundle, Packages, Spec
 from launcher.workflows import bundle, sources
 from launcher.workflows.connect import connect
+from launcher.workflows.greeting import Answer, greet, known_lock
 from launcher.workflows.sources import Sources
 
 SETUP_TIMEOUT = 3600.0
@@ -62,15 +62,6 @@ def plan(stack: PulumiStack, options: Options | None = None, from_run: str | Non
     return SetupPlan(cluster, sources.for_platform(gathered.packages, cluster.platform), sources=gathered)
 
 
-def greet(cluster: Cluster, packages: Packages, fleet: Fleet | None = None) -> tuple[Fleet, list[dict[str, Any]]]:
-    """Connect, and learn what each host runs and whether it has these packages. Host 0 also offers a port."""
-    return connect(cluster, lambda link: link.call("inspect", key=packages.key, port=link.index == 0), fleet)
-
-
-def known_lock(answers: list[dict[str, Any]]) -> str | None:
-    return next((answer["lock"] for answer in answers if answer.get("lock")), None)
-
-
 def resolve(fleet: Fleet, cluster: Cluster, packages: Packages, code: Bundle, earlier: Spec | None = None) -> str:
     """The digest of a lock for `packages`. An earlier run's lock is kept, as far as the hardware allows."""
     if earlier and earlier.packages == packages:
@@ -80,7 +71,7 @@ def resolve(fleet: Fleet, cluster: Cluster, packages: Packages, code: Bundle, ea
         return fleet.all("Resolving packages", lambda link: link.call("resolve", SETUP_TIMEOUT, **request), [0])[0]
 
 
-def apply(plan: SetupPlan, fleet: Fleet, answers: list[dict[str, Any]]) -> SetupResult:
+def apply(plan: SetupPlan, fleet: Fleet, answers: list[Answer]) -> SetupResult:
     cluster, store = plan.cluster, open_store(plan.cluster.store)
     if plan.run:
         lock = resolve(fleet, cluster, plan.packages, plan.run.bundle, plan.run)
@@ -97,7 +88,7 @@ def apply(plan: SetupPlan, fleet: Fleet, answers: list[dict[str, Any]]) -> Setup
 
 def setup(stack: PulumiStack, options: Options | None = None, from_run: str | None = None) -> SetupResult:
     chosen = plan(stack, options, from_run)
-    fleet, answers = greet(chosen.cluster, chosen.packages)
+    fleet, answers = connect(chosen.cluster, greet(chosen.packages.key))
     with fleet:
         return apply(chosen, fleet, answers)
 

@@ -21,6 +21,7 @@ from launcher.values.project import Project
 from launcher.values.run import Spec
 from launcher.values.status import Status, Stop
 from launcher.workflows import connect
+from launcher.workflows.greeting import Answer, EarlyGreeting, greet
 
 PREPARE_TIMEOUT = 3600.0
 SAVE_TIMEOUT = 6 * 3600.0
@@ -28,20 +29,36 @@ SAVE_TRIES = 3
 
 
 class StackSite:
-    def __init__(self, project: Project, cluster: Cluster, fleet: Fleet | None = None, port: int | None = None) -> None:
-        """`fleet` and `port` come from a caller who has just greeted the hosts."""
+    def __init__(self, project: Project, cluster: Cluster, current: bool = False) -> None:
+        """`current` says that `cluster` has just been read from its stack, and is not a run's copy."""
         self.project, self.cluster, self.store = project, cluster, open_store(cluster.store)
-        self.fleet, self.port = fleet, port
-        self.superseded = self.admitted = False
-        self.refreshed = fleet is not None
+        self.fleet: Fleet | None = None
+        self.early: EarlyGreeting | None = None
+        self.port: int | None = None  # from the latest greeting, until a job takes it
+        self.refreshed = current
+        self.superseded = self.admitted = self.armed = False
         self.generation = ""
-        self.armed = False
         self.finding = threading.Lock()  # the watcher and the log's follower share one fleet
 
     def close(self) -> None:
-        if self.fleet:
-            self.fleet.close()
-        self.fleet = None
+        fleet, early, self.fleet, self.early = self.fleet, self.early, None, None
+        if fleet:
+            fleet.close()
+            if early:  # it may still be connecting
+                early.wait()
+                fleet.close()
+
+    def greet_early(self, packages_key: str) -> None:
+        if fleet := self.hosts():
+            self.early = EarlyGreeting(fleet, packages_key)
+
+    def greet(self, packages_key: str = "") -> tuple[Fleet, list[Answer]]:
+        """Reach every host, or raise."""
+        outcomes = self.early.outcomes() if self.early else None
+        fleet, self.fleet, self.early = self.fleet, None, None
+        self.fleet, answers = connect.connect(self.cluster, greet(packages_key), fleet, outcomes=outcomes)
+        self.port = answers[0]["port"]
+        return self.fleet, answers
 
     def stack(self) -> PulumiStack:
         stack = PulumiStack(self.project, self.cluster.stack)
@@ -91,7 +108,8 @@ class StackSite:
         return fleet.each(lambda link: link.call(op, timeout, **arguments)) if fleet else {}
 
     def poll(self, run: str, attempt: int) -> Mapping[int, Status | None]:
-        answers = self._each("status", run=run, attempt=attempt)
+        answers = self.early.statuses(run, attempt) if self.early else {}
+        answers = answers or self._each("status", run=run, attempt=attempt)
         if not self.admitted and any(isinstance(answer, KeyRefused) for answer in answers.values()):
             with suppress(LauncherError):
                 connect.let_in(self.cluster)
@@ -100,14 +118,8 @@ class StackSite:
         return msgspec.convert(found, dict[int, Status | None])
 
     def arm(self, order: Mapping[str, object]) -> int:
-        port, self.port = self.port, None
-        if port is None or self.fleet is None:
-            fleet, self.fleet = self.fleet, None
-            self.fleet, answers = connect.connect(
-                self.cluster, lambda link: link.call("inspect", port=link.index == 0), fleet
-            )
-            port = answers[0]["port"]
-        fleet, self.armed = self.fleet, True
+        fleet = self.fleet if self.fleet and self.port else self.greet()[0]
+        port, self.port, self.armed = self.port, None, True
         place = {"store": self.store.url, "platform": self.cluster.platform, "count": len(fleet.links), "port": port}
         order = {name: value for name, value in order.items() if value is not None}
         order |= {**place, "coordinator": fleet.hosts[0].internal_address}

@@ -95,7 +95,7 @@ def status(stack: PulumiStack) -> StackStatus:
         journal = open_journal(store, name)
         same = cluster and cluster.lease.id == journal.history.spec.cluster.lease.id
         with Session(
-            stack.project, journal, StackSite(stack.project, cluster) if cluster and same else None
+            stack.project, journal, StackSite(stack.project, cluster, current=True) if cluster and same else None
         ) as session:
             run = run_status(session)
             observer = session.watcher.observer

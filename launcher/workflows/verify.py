@@ -9,6 +9,8 @@ from launcher.values.options import Options
 from launcher.values.progress import phase
 from launcher.values.records import Value
 from launcher.workflows import setup
+from launcher.workflows.connect import connect
+from launcher.workflows.greeting import greet, running
 
 
 class Check(Value, frozen=True, kw_only=True):
@@ -20,9 +22,9 @@ class Check(Value, frozen=True, kw_only=True):
 def verify(stack: PulumiStack, options: Options | None = None) -> list[Check]:
     plan = setup.plan(stack, options)
     cluster = plan.cluster
-    fleet, answers = setup.greet(cluster, plan.packages)
+    fleet, answers = connect(cluster, greet(plan.packages.key))
     with fleet:
-        if run := next((answer["run"] for answer in answers if "run" in answer), None):
+        if run := running(answers):
             raise LauncherError(f"Run {run} has the accelerators. Wait for it, or stop it with: tpus kill {run}")
         ready = setup.apply(plan, fleet, answers)
         if "jax" not in ready.packages:

@@ -118,7 +118,7 @@ def play(seed):
 
     def cron(actor):
         try:
-            actor.watcher.watch(until=lambda action: type(action).__name__ == "Wait" and not action.settling)
+            actor.watcher.catch_up()
         except Unavailable:
             return
 

@@ -41,16 +41,18 @@ def watcher():
 def test_a_watcher_outlasts_a_full_disk_but_not_every_error(watcher):
     watcher.journal.append(events.Finished(at=2, by="a", verdict=events.Verdict.SUCCEEDED))
     errors = [OSError(errno.ENOSPC, "No space left on device"), PermissionError(errno.EACCES, "Permission denied")]
-    with mock.patch.object(watcher.store, "create", side_effect=errors), pytest.raises(PermissionError):
+    with mock.patch.object(watcher.journal.store, "create", side_effect=errors), pytest.raises(PermissionError):
         watcher.watch()
     assert watcher.watch()
 
 
 def test_a_release_that_hosts_asked_for_after_a_seeming_crash_does_not_end_the_recovery(watcher):
     order = LeaseKeys("lease").order("idle")
-    watcher.store.write(order, b"{}")
-    watcher.site.replace.side_effect = lambda _: None if not watcher.store.exists(order) else pytest.fail("it stands")
-    watcher._act(Replace())
+    watcher.journal.store.write(order, b"{}")
+    watcher.acts.site.replace.side_effect = lambda _: (
+        None if not watcher.journal.store.exists(order) else pytest.fail("it stands")
+    )
+    watcher.acts.perform(Replace())
     assert watcher.stint.replaced
 
 
@@ -84,9 +86,11 @@ def test_the_log_moves_to_another_host_only_if_host_0_reports_no_steps(watcher, 
     place = {"hosts": 2, "accelerator": "v4-16", "zone": "z", "resume_step": None, "budget_stop": None}
     watcher.journal.append(events.Started(at=2, by="a", attempt=1, nonce="n", **place))
     for host, text in enumerate([first, b"step 1 | loss 2\n"]):
-        watcher.store.write(watcher.journal.keys.log_part(1, host, 0), text)
+        watcher.journal.store.write(watcher.journal.keys.log_part(1, host, 0), text)
     journal = watcher.journal
-    session = SimpleNamespace(history=journal.history, journal=journal, store=watcher.store, site=mock.Mock(fleet=None))
+    session = SimpleNamespace(
+        history=journal.history, journal=journal, store=watcher.journal.store, site=mock.Mock(fleet=None)
+    )
     with mock.patch.object(logs, "_reporter", side_effect=[None, 1]):
         assert [piece.host for piece in logs.pieces(session, 1) if piece.data] == shown
 
@@ -98,9 +102,7 @@ def persist(outcomes, state, preemptions=1, replace=lambda _, cluster: cluster):
         mock.patch.object(first_contact, "back_off", lambda *_: 0),
         mock.patch.object(provision, "replace", replace),
     ):
-        return first_contact.persist(
-            SimpleNamespace(cluster=samples.cluster), preemptions, mock.Mock(side_effect=outcomes)
-        )
+        return first_contact.persist(None, samples.cluster(), preemptions, mock.Mock(side_effect=outcomes))
 
 
 def test_a_first_launch_survives_a_cut_connection_and_a_preemption():
