@@ -34,7 +34,7 @@ class Pod:
         self.env = {name: value for name, value in rig.env.items() if name != "PYTHONDONTWRITEBYTECODE"}
         self.gate = rig.folder / "gate"
         os.mkfifo(self.gate)
-        self.job = f"cp {source_tree.EDITED} ~/ran; : <{shlex.quote(str(self.gate))}"
+        self.job = f"read v <{source_tree.EDITED}; printf $v >~/ran; : <{shlex.quote(str(self.gate))}"
         self.relay = Relay([host.port for host in hosts])
         (nothing := rig.folder / "nothing").mkdir()
         (nothing / "README").touch()

@@ -43,7 +43,7 @@ class Courier:
     def _repeat(self, task: Callable[[], None], every: float) -> None:
         def loop() -> None:
             pause = min(every, 0.5)
-            while not self.done.wait(pause):
+            while not self.done.wait(pause * self.job.slowness):
                 started = time.monotonic()
                 with suppress(OSError, ValueError):
                     task()

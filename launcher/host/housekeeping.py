@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from .code import make_spare, remove_tree
@@ -26,6 +27,8 @@ def tidy_later(job: Job) -> None:
     if detach(keep=set()):
         try:
             os.nice(19)
+            with suppress(OSError):  # where Linux shares the processor among sessions first
+                Path("/proc/self/autogroup").write_text("19")
             time.sleep(DELAY * job.slowness)
             tidy(job.paths, job.run, job.spec["lock"], job.spec["bundle"]["base"])
         finally:

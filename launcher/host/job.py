@@ -47,7 +47,7 @@ class Job:
         self.site = self.work.with_name("site")
         self.remote = self.bucket.url.startswith("gs://")
         # Local hosts share one computer, so those of a large pod do their periodic work less often.
-        self.slowness = 1 if self.remote else min(max(1, order["count"] / 16), 5)
+        self.slowness = 1 if self.remote else min(max(1, order["count"] / 16), 8)
         self.secrets: dict[str, bytes] = {}
 
     def prepare(self) -> None:

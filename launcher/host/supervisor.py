@@ -133,14 +133,15 @@ class Supervisor:
 
     def _wait_for_job(self) -> None:
         sources, looked, written = [self.wake, self.output], 0.0, time.monotonic()
+        tick = TICK * self.job.slowness
         while True:
-            ready = select.select(sources, [], [], TICK)[0]
+            ready = select.select(sources, [], [], tick)[0]
             if self.wake in ready:
                 os.read(self.wake, 4096)
             if self.output in ready and not self._read_output():
                 sources.remove(self.output)
             now = time.monotonic()
-            if self.wake not in ready and now - looked < TICK:
+            if self.wake not in ready and now - looked < tick:
                 continue
             looked = now
             if asked := read_json(self.job.paths.stop(self.job.run, self.job.attempt)):
@@ -151,7 +152,7 @@ class Supervisor:
                 break
             if now >= self.kill_at:
                 processes.signal_tree(os.getpid(), self.pid, signal.SIGKILL)
-            if now - written >= 1:
+            if now - written >= 4 * tick:
                 written = now
                 self.write_status()
         if self.code is None:
@@ -224,7 +225,7 @@ def _go_ahead(job: Job, launcher: int) -> bool:
     key, give_up = job.keys.event(job.order["commit"]), time.monotonic() + 3600
     while True:
         gone = time.monotonic() > give_up
-        if select.select([launcher], [], [], 2)[0]:
+        if select.select([launcher], [], [], 2 * job.slowness)[0]:
             if os.read(launcher, 1):
                 return True
             gone = True

@@ -37,7 +37,7 @@ WITHHELD = re.compile(r"(^|_)(TOKEN|PASSWORD|SECRET|KEY)$|^UV_(PROJECT\w*|PYTHON
 CONFIG = """\
 AuthorizedKeysFile {keys}
 SetEnv {home} {enter}
-ForceCommand exec /bin/sh "$LAUNCHER_ENTER"
+ForceCommand {run_script} "$LAUNCHER_ENTER"
 Subsystem sftp launcher-sftp
 PidFile none
 StrictModes no
@@ -63,7 +63,7 @@ case $1 in
 "") exec "$SHELL" ;;
 launcher-sftp | "launcher-sftp ") exec {sftp} ;;
 esac
-exec "$SHELL" -c "$1"
+eval "set --; $1"
 """
 
 
@@ -95,12 +95,18 @@ def _sftp_server() -> str:
     return shutil.which("sftp-server", path=os.pathsep.join(folders)) or "sftp-server"
 
 
+def _shell() -> str:
+    return shutil.which("bash", path=os.pathsep.join(SYSTEM_PATH)) or "/bin/sh"
+
+
 def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
 def config(folder: Path) -> str:
+    has_bash = Path(pwd.getpwuid(os.geteuid()).pw_shell).name == "bash"  # which sshd has started anyway
     text = CONFIG.format(
+        run_script="." if has_bash else f"exec {_shell()}",
         keys=_quoted(str(folder / "authorized_keys").replace("%", "%%")),
         home=_quoted(f"HOME={folder / 'home'}"),
         enter=_quoted(f"LAUNCHER_ENTER={folder / 'enter'}"),
@@ -134,7 +140,7 @@ def environment(folder: Path) -> dict[str, str]:
         **OFFLINE,
         "HF_TOKEN_PATH": str(folder / "home/.cache/huggingface/token"),  # the user's own is in HF_HOME
         "PATH": os.pathsep.join([str(folder / "bin"), *SYSTEM_PATH]),
-        "SHELL": shutil.which("bash", path=os.pathsep.join(SYSTEM_PATH)) or "/bin/sh",
+        "SHELL": _shell(),
     }
 
 
