@@ -123,4 +123,4 @@ def cloud(folder: Path, tree: Path, repeats: int) -> None:
         )
         long_run.requests(pod)
         pod.finish()
-        records.in_cloud(pod)
+        records.in_cloud(pod, repeats)

@@ -1,8 +1,13 @@
-"""Cloud Storage through Google's client."""
+"""Cloud Storage through Google's client.
 
+A small object carries a copy of itself in its metadata. Listings return that, so a thousand records take one request.
+"""
+
+import base64
 import hashlib
 import operator
 import os
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -27,15 +32,14 @@ RETRY = DEFAULT_RETRY.with_timeout(20)
 CALL = {"retry": RETRY, "timeout": 20}
 TRANSFER = {"retry": DEFAULT_RETRY, "timeout": 120}
 CONNECTIONS = 10  # the size of the client's pool
-
-
-def _item(blob: Blob) -> Item:
-    return Item(blob.name, blob.size, blob.updated.timestamp())
+COPY = "tpus-copy"  # the key in an object's metadata
+LONGEST_COPY = 4 << 10  # Google's limit for one value there
 
 
 class GcsStore(Store):
     def __init__(self, url: str) -> None:
         self.url = url
+        self._copies: dict[str, tuple[Item, str]] = {}  # by key, from the latest listing
         # For its traces alone, the client would look the bucket up again after every object that is absent.
         os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
         with self._answering():
@@ -65,14 +69,19 @@ class GcsStore(Store):
         with self._answering():
             return self.bucket.blob(key).exists(**CALL)
 
+    def _carrying(self, key: str, data: bytes) -> Blob:
+        blob, copy = self.bucket.blob(key), base64.b64encode(zlib.compress(data)).decode()
+        if len(copy) <= LONGEST_COPY:
+            blob.metadata = {COPY: copy}
+        return blob
+
     def write(self, key: str, data: bytes) -> None:
         with self._answering():
-            self.bucket.blob(key).upload_from_string(data, **CALL)
+            self._carrying(key, data).upload_from_string(data, **CALL)
 
     def create(self, key: str, data: bytes) -> bool:
         with self._answering(), suppress(exceptions.PreconditionFailed):
-            (blob := self.bucket.blob(key)).upload_from_string(data, if_generation_match=0, **CALL)
-            self._keep(_item(blob), data)
+            self._carrying(key, data).upload_from_string(data, if_generation_match=0, **CALL)
             return True
         return self.read(key) == data  # a retry meets its own first try when only the reply was lost
 
@@ -82,8 +91,13 @@ class GcsStore(Store):
 
     def items(self, prefix: str) -> list[Item]:
         with self._answering():
-            blobs = self.bucket.list_blobs(prefix=prefix, fields="items(name,size,updated),nextPageToken", **CALL)
-            return sorted(_item(blob) for blob in blobs if not blob.name.endswith("/"))
+            fields, found = "items(name,size,updated,metadata),nextPageToken", []
+            for blob in self.bucket.list_blobs(prefix=prefix, fields=fields, **CALL):
+                if not blob.name.endswith("/"):
+                    found.append(item := Item(blob.name, blob.size, blob.updated.timestamp()))
+                    if copy := (blob.metadata or {}).get(COPY):
+                        self._copies[item.key] = item, copy
+            return sorted(found)
 
     def folders(self, prefix: str) -> list[str]:
         with self._answering():
@@ -107,27 +121,28 @@ class GcsStore(Store):
             return list(pool.map(operator.call, calls))
 
     def load_all[T](self, items: Sequence[Item], kind: type[T]) -> list[T]:
+        found = {item: self._copy_of(item) for item in items}
+        lacking = [item for item in items if found[item] is None]
         with ThreadPoolExecutor(CONNECTIONS) as pool:
-            found = zip(items, pool.map(self._read_listed, items), strict=True)
-            return [decode(data, kind, self.locate(item.key)) for item, data in found if data is not None]
+            found.update(zip(lacking, pool.map(self._read_listed, lacking), strict=True))
+        return [decode(data, kind, self.locate(item.key)) for item in items if (data := found[item]) is not None]
+
+    def _copy_of(self, item: Item) -> bytes | None:
+        listed, copy = self._copies.get(item.key, (None, ""))
+        with suppress(ValueError, zlib.error):  # someone has changed the object or its metadata by hand
+            if listed == item and len(data := zlib.decompress(base64.b64decode(copy))) == item.size:
+                return data
+        return None
 
     def _read_listed(self, item: Item) -> bytes | None:
         """Read through a cache on disk, which is valid for as long as the listing shows the same version."""
-        path, stamp = self._kept(item)
+        path = cache("objects", hashlib.sha256(self.locate(item.key).encode()).hexdigest())
+        stamp = f"{item.size} {item.modified}\n".encode()
         with suppress(FileNotFoundError):
             if (kept := path.read_bytes()).startswith(stamp):
                 return kept.removeprefix(stamp)
         data = self.read(item.key)
         if data is not None:
-            self._keep(item, data)
+            with suppress(OSError):  # a full disk here must not hide what the bucket said
+                write_atomically(path, stamp + data)
         return data
-
-    def _kept(self, item: Item) -> tuple[Path, bytes]:
-        """The object's file in the cache, and the line that starts it if it holds this version."""
-        path = cache("objects", hashlib.sha256(self.locate(item.key).encode()).hexdigest())
-        return path, f"{item.size} {item.modified}\n".encode()
-
-    def _keep(self, item: Item, data: bytes) -> None:
-        path, stamp = self._kept(item)
-        with suppress(OSError):  # a full disk here must not hide what the bucket said
-            write_atomically(path, stamp + data)

@@ -17,11 +17,12 @@ GATES = {"step": "step8", "checkpoint": "save9", "outputs": "end", "armed": "unp
 
 
 def supervisor(arena, host):
-    """The process that holds the host for a job, once it has left the SSH session that made it."""
+    """The process that holds the host for a job, once it has left the agent that made it."""
     lock = str(arena.paths(host).busy.resolve())
     for process in sshd.processes(arena.pod.hosts(HOSTS)[host]):
         with suppress(psutil.Error):
-            if process.ppid() == os.getpid() and any(file.path == lock for file in process.open_files()):
+            is_agent = process.parent().name().startswith("sshd")
+            if not is_agent and any(file.path == lock for file in process.open_files()):
                 return process
     return None
 

@@ -92,6 +92,8 @@ class Storage:
 
     def _write(self, request, bucket, key, data, fields):
         self._check(request, self._open(request, bucket, "create", key).get(key))
+        if any(len(value) > 4 << 10 for value in (fields.get("metadata") or {}).values()):
+            raise Refusal(400, "The metadata part is too large.")
         return self.put(bucket, key, data, **{k: v for k, v in fields.items() if k in ("contentType", "metadata")})
 
     @route("GET POST", r"/storage/v1/b/?")

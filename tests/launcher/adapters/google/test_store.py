@@ -1,12 +1,15 @@
 """The stand-in bucket against the libraries that rely on it, since other tests trust it to behave like the real one."""
 
 import os
+import random
 import subprocess
 import sys
 
 import pytest
 
 from launcher.adapters.store import open_store
+from launcher.values.records import encode
+from launcher.values.run import Claim
 
 ORBAX = """
 import gcsfs, numpy, orbax.checkpoint as ocp
@@ -32,6 +35,25 @@ def test_only_the_first_creator_wins_and_large_files_survive(cloud, tmp_path):
     store.upload("large", tmp_path / "up")
     store.download("large", tmp_path / "down")
     assert (tmp_path / "down").read_bytes() == (tmp_path / "up").read_bytes()
+
+
+def test_small_records_come_with_their_listing_and_all_others_are_still_read(cloud):
+    cloud.storage.add_bucket("lab")
+    store, names = open_store("gs://lab"), [f"run-{number:02}" for number in range(30)]
+    for name in names:
+        store.write(f"claims/{name}", encode(Claim(run=name)))
+    cloud.calls.clear()
+    assert [claim.run for claim in store.load_all(store.items("claims/"), Claim)] == names
+    assert cloud.calls["storage"] == 1
+
+    names[:3] = [random.Random(0).randbytes(4000).hex(), "stored without a copy", "edited by hand"]
+    store.write("claims/run-00", encode(Claim(run=names[0])))
+    cloud.storage.put("lab", "claims/run-01", encode(Claim(run=names[1])))
+    stale = cloud.storage.blobs["lab"]["claims/run-02"].resource["metadata"]
+    cloud.storage.put("lab", "claims/run-02", encode(Claim(run=names[2])), metadata=stale)
+    cloud.calls.clear()
+    assert [claim.run for claim in store.load_all(store.items("claims/"), Claim)] == names
+    assert cloud.calls["storage"] == 1 + 3
 
 
 @pytest.mark.e2e
