@@ -13,7 +13,7 @@ import msgspec
 from launcher.adapters import notify
 from launcher.adapters.journal import Journal, holder, holding, open_journal
 from launcher.adapters.stack import PulumiStack
-from launcher.adapters.store import Store, open_store
+from launcher.adapters.store import open_store
 from launcher.host.text import pack, unpack
 from launcher.values import units
 from launcher.values.contract import Cluster
@@ -22,7 +22,7 @@ from launcher.values.options import Options, check, with_defaults
 from launcher.values.progress import log, phase
 from launcher.values.run import Budget, Bundle, Packages, Policy, Spec
 from launcher.workflows import bundle, first_contact, meter, setup, sources
-from launcher.workflows.current import Session
+from launcher.workflows.current import Session, active_run
 from launcher.workflows.greeting import known_lock, running
 from launcher.workflows.site import StackSite
 from launcher.workflows.sources import Sources
@@ -108,7 +108,8 @@ def plan(stack: PulumiStack, given: Options) -> LaunchPlan:
     gathered = sources.gather(project, options) if new_code else None
     run = options.resume or options.name or time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex()
     command = gathered.command if gathered else options.words
-    return LaunchPlan(stack, options, run, command, gathered, earlier, None if options.start_at else cluster)
+    kept = (earlier.bundle, earlier.commit) if earlier and not gathered else None
+    return LaunchPlan(stack, options, run, command, gathered, earlier, None if options.start_at else cluster, kept)
 
 
 def _check_secrets(stack: PulumiStack, options: Options) -> None:
@@ -128,8 +129,9 @@ def _check_secrets(stack: PulumiStack, options: Options) -> None:
 
 
 def freeze(plan: LaunchPlan) -> LaunchPlan:
-    """Upload the code now, so that runs made from the plan later all get the same."""
-    assert plan.sources
+    """Put the code in the bucket, unless it is there. Runs made from the plan later all get the same."""
+    if plan.frozen or not plan.sources:
+        return plan
     with phase(f"Syncing {len(plan.sources.tree.entries):,} files"):
         code = bundle.upload(open_store(plan.stack.store_url()), plan.sources.tree)
     return replace(plan, frozen=(code, _git_commit(plan.sources.tree.root)))
@@ -204,45 +206,43 @@ def start(plan: LaunchPlan) -> Session:
         log.info("Waiting until %s. Nothing is created before then.", units.instant(options.start_at))
         while (left := options.start_at - time.time()) > 0:
             time.sleep(min(left, 10))  # a long sleep would not count the time that a laptop is suspended
-    since, store = time.time(), open_store(stack.store_url())
+    since = time.time()
     site = StackSite(stack.project, plan.cluster, current=True) if plan.cluster else None
+
+    def open_on(cluster: Cluster) -> Session:
+        greeted = site if site and site.cluster == cluster else None
+        return _open(plan, greeted or StackSite(stack.project, cluster, current=True), since)
+
     try:
         if site:
             site.greet_early(plan.packages(site.cluster.platform).key)
-        _close_earlier_run(stack, store, site)
-        return _begin(plan, store, site, since)
-    except BaseException:
-        if site:
-            site.close()
-        raise
-
-
-def _begin(plan: LaunchPlan, store: Store, greeted: StackSite | None, since: float) -> Session:
-    stack, options = plan.stack, plan.options
-
-    def on(cluster: Cluster) -> Session:
-        site = greeted if greeted and greeted.cluster == cluster else StackSite(stack.project, cluster, current=True)
-        return _open(plan, site, since)
-
-    try:
+            plan = freeze(plan)
+        _close_earlier_run(stack, site)
         if options.up:
             from launcher.workflows import provision
 
             provision.up(stack)
         preemptions = _policy(options, plan.earlier).preemptions
-        return first_contact.persist(stack, greeted.cluster if greeted else stack.cluster(), preemptions, on)
+        return first_contact.persist(stack, site.cluster if site else stack.cluster(), preemptions, open_on)
     except BaseException as error:
-        from launcher.adapters.engine import Locked
-
-        if options.down and not isinstance(error, Busy | Locked) and holder(store, stack.owner) is None:
-            from launcher.workflows import provision
-
-            log.info("The run did not start, so %s is torn down.", stack.name)
-            try:
-                provision.down(stack)
-            except LauncherError as also:
-                raise LauncherError(f"{error}\nThe teardown failed too: {also}") from error
+        if site:
+            site.close()
+        if options.down:
+            _tear_down_after(stack, error)
         raise
+
+
+def _tear_down_after(stack: PulumiStack, error: BaseException) -> None:
+    """Unless the stack is in someone else's use."""
+    from launcher.adapters.engine import Locked
+    from launcher.workflows import provision
+
+    if not isinstance(error, Busy | Locked) and active_run(stack) is None:
+        log.info("The run did not start, so %s is torn down.", stack.name)
+        try:
+            provision.down(stack)
+        except LauncherError as also:
+            raise LauncherError(f"{error}\nThe teardown failed too: {also}") from error
 
 
 def await_start(session: Session) -> bool:
@@ -251,9 +251,9 @@ def await_start(session: Session) -> bool:
     return bool(session.history.stint.attempts)
 
 
-def _close_earlier_run(stack: PulumiStack, store: Store, site: StackSite | None) -> None:
+def _close_earlier_run(stack: PulumiStack, site: StackSite | None) -> None:
     """The stack's last run may have ended unwatched. If it has not ended, the stack is busy."""
-    journal = holding(store, stack.owner)
+    journal = holding(open_store(stack.store_url()), stack.owner)
     if journal is None:
         return
     same = site and site.cluster.lease.id == journal.history.spec.cluster.lease.id
@@ -271,13 +271,9 @@ def _open(plan: LaunchPlan, site: StackSite, since: float) -> Session:
     notify.check(cluster.vault, options.notify)
     budget = _budget(options.max_cost, cluster)
     budget = budget and msgspec.structs.replace(budget, shared=plan.shared_budget)
-    if plan.sources:
-        frozen = plan.frozen or freeze(plan).frozen
-        assert frozen
-        code, commit = frozen
-    else:
-        assert earlier
-        code, commit = earlier.bundle, earlier.commit
+    frozen = freeze(plan).frozen
+    assert frozen
+    code, commit = frozen
     packages = plan.packages(cluster.platform)
     fleet, answers = site.greet(packages.key)
     try:
