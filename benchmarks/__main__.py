@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 import tests.conftest  # noqa: F401 - keeps Google's libraries and Pulumi off the network
-from benchmarks import growth, long_run, loop, measure, records, recovery, source_tree
+from benchmarks import goodput, growth, long_run, loop, measure, records, recovery, source_tree
 from launcher.cli import COMMANDS
 from tests.support.rig import CHECKOUT, LAUNCHER
 
@@ -49,6 +49,7 @@ CASES: dict[str, Callable[[Path, Path, argparse.Namespace], None]] = {
     "disk": lambda folder, *_: long_run.disk(folder),
     "cloud": lambda folder, tree, given: loop.cloud(folder, tree, given.repeats),
     "growth": lambda folder, tree, given: growth.growth(folder, tree, given.hosts),
+    "goodput": lambda *_: goodput.main([]),
 }
 
 

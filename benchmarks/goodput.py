@@ -32,7 +32,7 @@ def useful_share(times: argparse.Namespace, pause: float, notice: float) -> floa
     return world.useful / WEEK
 
 
-def main() -> None:
+def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default, meaning in (
         ("create", 300, "Google creates the TPU"),
@@ -43,13 +43,13 @@ def main() -> None:
         ("write", 15, "a checkpoint is written in the background"),
     ):
         parser.add_argument(f"--{name}", type=float, default=default, help=f"seconds in which {meaning}")
-    times = parser.parse_args()
+    times = parser.parse_args(words)
     limit = 1 - times.create / CYCLE
-    print(f"{vars(times)}; the limit that create time alone sets is {limit:.2%}\n")
+    print(f"\n### Goodput\n\n{vars(times)}; the limit that create time alone sets is {limit:.2%}\n")
     print("| A save pauses training for | Saves every | Notice | Useful time | Of the limit |\n|---|---|---|---|---|")
     logging.disable()
     with tempfile.TemporaryDirectory() as os.environ["LAUNCHER_HOME"]:
-        for pause, notice in ((0.5, 30), (0.5, 0), (3, 30)):
+        for pause, notice in ((0.5, 30), (0.5, 0), (3, 30), (3, 0)):
             share = useful_share(times, pause, notice)
             every, warned = best_interval(pause, CYCLE), f"{notice} s" if notice else "none"
             print(f"| {pause} s | {every:.0f} s | {warned} | {share:.2%} | {share / limit:.2%} |", flush=True)
