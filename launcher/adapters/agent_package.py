@@ -10,7 +10,7 @@ from pathlib import Path
 
 import launcher.host
 from launcher.adapters.store import open_store
-from launcher.host.layout import HOST_FOLDER
+from launcher.host.layout import HOST_FOLDER, agent_key
 
 NO_AGENT = 97  # the exit status of `start_line` on a host that lacks this version
 # Run as a file, which starts sooner than a folder. Imports make little garbage, so it is looked for less often.
@@ -38,9 +38,13 @@ def _sources() -> dict[str, bytes]:
 
 
 @cache
+def _version() -> str:
+    return hashlib.sha256(b"".join(_sources().values())).hexdigest()[:12]
+
+
 def agent_folder() -> str:
     """Where this version of the agent lies, from a host's home. It holds the package `host`."""
-    return f"{HOST_FOLDER}/agent/{hashlib.sha256(b''.join(_sources().values())).hexdigest()[:12]}"
+    return f"{HOST_FOLDER}/agent/{_version()}"
 
 
 @cache
@@ -61,7 +65,7 @@ class SharedAgent:
     """The agent in the bucket, so that a large pod's laptop sends it once and not to every host."""
 
     def __init__(self, store: str) -> None:
-        self.store, self.key = store, f"agents/{agent_folder().rpartition('/')[2]}"
+        self.store, self.key = store, agent_key(_version())
         self._sent, self._sending = False, threading.Lock()
 
     def fetch_command(self) -> list[str]:

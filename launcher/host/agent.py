@@ -30,7 +30,7 @@ SETUP_WAIT = 600.0  # seconds for an earlier set-up, or an earlier attempt's sav
 class Agent:
     def __init__(self) -> None:
         self.paths = HostPaths()
-        self.armed: tuple[int, int] | None = None
+        self.armed: tuple[int, int] | None = None  # the pipes to and from a supervisor that waits
 
     def inspect(self, key: str = "", port: bool = False) -> dict[str, Any]:
         """The latest job, its run if it is running, the lock of the package request `key`, and a free port."""
@@ -242,6 +242,14 @@ def _answer(agent: Agent, request: dict[str, Any]) -> bytes:
     return REPLY + json.dumps(reply).encode() + b"\n" + payload
 
 
+def _load_for_launch() -> None:
+    """While the answer travels, and the launcher decides."""
+    import ctypes  # noqa: F401
+    import hashlib  # noqa: F401
+
+    from . import housekeeping, supervisor  # noqa: F401
+
+
 def serve() -> None:
     agent = Agent()
     signal.signal(signal.SIGALRM, lambda *_: _send(REPLY + b"\n"))
@@ -252,6 +260,6 @@ def serve() -> None:
         answer = _answer(agent, request)
         signal.setitimer(signal.ITIMER_REAL, 0)
         _send(answer)
-        if launch_follows:  # load what it needs while the answer travels
-            from . import supervisor  # noqa: F401
+        if launch_follows:
+            _load_for_launch()
     os._exit(0)  # Python's own way out takes a tenth of a launch's time here

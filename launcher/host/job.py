@@ -10,7 +10,7 @@ from pathlib import Path
 from . import code, packages
 from .bucket import open_bucket
 from .files import read_json, write_json
-from .layout import HostPaths, RunKeys
+from .layout import CACHE_KEY, HostPaths, RunKeys
 from .text import unpack
 
 TYPE_CHECKING = False
@@ -119,7 +119,7 @@ class Job:
             LAUNCHER_COORDINATOR=f"{address}:{port}",
             LAUNCHER_CHECKPOINT_DIR=self.bucket.locate(self.keys.checkpoints),
             LAUNCHER_OUTPUT_DIR=str(self.outputs),
-            LAUNCHER_CACHE_DIR=self.bucket.locate("cache"),
+            LAUNCHER_CACHE_DIR=self.bucket.locate(CACHE_KEY),
         )
         if "resume_step" in order:
             env["LAUNCHER_RESUME_STEP"] = str(order["resume_step"])

@@ -8,6 +8,7 @@ FORMAT = 1  # of every stored record
 LOG_PART = 4 << 20  # a log is stored in parts of this many bytes, since objects cannot be appended to
 BUNDLE_MTIME = 1577836800  # of every synced file, which tells it from what a job wrote
 HOST_FOLDER = ".tpu-stacks"  # in a host's home
+CACHE_KEY = "cache"  # the folder that jobs share, as for compiled programs
 
 
 def bundle_key(digest: str) -> str:
@@ -16,6 +17,10 @@ def bundle_key(digest: str) -> str:
 
 def packages_key(digest: str) -> str:
     return f"packages/{digest}.json"
+
+
+def agent_key(version: str) -> str:
+    return f"agents/{version}"
 
 
 def scratch_key(lease: str) -> str:
@@ -32,9 +37,7 @@ class StackKeys:
 class LeaseKeys:
     def __init__(self, lease: str) -> None:
         self.root = f"leases/{lease}/"
-        self.lives = (
-            self.root + "lives/"
-        )  # an object per start of each of a TPU's first two hosts, rewritten while it is up
+        self.lives = self.root + "lives/"  # one for each start of a TPU's first two hosts, rewritten while it is up
         self.release = self.root + "release.json"
 
     def order(self, cause: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .errors import HostError
 from .files import locked, read_json, write_json
-from .layout import HostPaths, scratch_key
+from .layout import CACHE_KEY, HostPaths, scratch_key
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def enter(choice: str | None, platform: str, store: str, lease: str, port: bool)
         env = {name: value for name, value in env.items() if name not in OF_THE_RUN}
         env["LAUNCHER_CHECKPOINT_DIR"] = f"{store}/{scratch_key(lease)}"
         env["LAUNCHER_OUTPUT_DIR"] = str(paths.scratch_outputs)
-        env["LAUNCHER_CACHE_DIR"] = f"{store}/cache"
+        env["LAUNCHER_CACHE_DIR"] = f"{store}/{CACHE_KEY}"
         paths.scratch_outputs.mkdir(exist_ok=True)
         if not store.startswith("gs://"):
             Path(env["LAUNCHER_CHECKPOINT_DIR"]).mkdir(parents=True, exist_ok=True)
