@@ -15,8 +15,9 @@ from launcher.adapters.stack import PulumiStack, store_urls
 from launcher.adapters.store import open_store
 from launcher.adapters.updates import Updates
 from launcher.host.layout import HostPaths, LeaseKeys
+from launcher.values.access import PROJECT_VARIABLES
 from launcher.values.contract import LEASE_VARIABLE, MachineState
-from launcher.values.errors import Released, StackNotUp, UsageError
+from launcher.values.errors import LauncherError, Released, StackNotUp, UsageError
 from launcher.values.ledger import Order
 from launcher.values.project import Project
 from launcher.values.records import encode
@@ -195,3 +196,15 @@ def test_down_clears_up_after_a_killed_up_despite_a_broken_config(rig):
     assert "Clearing the lock" in rig.tpus("down", "-s", "local").stderr
     assert rig.stack().state().is_empty
     assert (processes.find(folder, folder.parent), folder.parent.exists()) == ([], False)
+
+
+def test_down_claims_nothing_where_it_cannot_tell_which_project_to_ask(rig, monkeypatch):
+    for name in PROJECT_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    rig.stack("v4-8").config_file.write_text("config: [")
+    with pytest.raises(LauncherError, match=r"Could not confirm.*GOOGLE_CLOUD_PROJECT"):
+        provision.down(rig.stack("v4-8"))
+
+    rig.stack().remember(str(rig.bucket))
+    rig.stack().config_file.write_text("config: [")
+    provision.down(rig.stack())

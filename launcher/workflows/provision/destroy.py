@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from launcher.adapters import billing
@@ -21,6 +22,7 @@ from launcher.values.contract import MachineState
 from launcher.values.errors import LauncherError, StackNotUp, UsageError
 from launcher.values.progress import log, phase
 from launcher.values.units import per_hour
+from launcher.workflows.provision.listing import known_projects, states_up
 from launcher.workflows.provision.steps import Step, describe, perform, running_job, stop_job
 
 if TYPE_CHECKING:
@@ -55,7 +57,7 @@ class _Teardown:
         with suppress(UsageError):  # a mistake in the file must not keep machines running
             config = parse(settings["config"])
             self.config = config if isinstance(config, ComputeConfig) else None
-        if state.base or (self.config is None and not state.lease and stack.is_base):
+        if state.base or (settings["config"] and not state.lease and stack.is_base):
             raise UsageError(
                 f"{stack.name} is a base stack: it has no machines, and holds your runs and checkpoints. "
                 "Choose a stack with -s STACK."
@@ -100,23 +102,31 @@ class _Teardown:
         except LauncherError as error:
             self.failure = error
 
-    def _project(self) -> str | None:
-        """The GCP project to search, if the stack can have machines in one."""
-        if cluster := self.state.cluster:
-            return cluster.project or None
-        if self.state.project or self.config is None or self.config.kind == "local":
-            return self.state.project
-        with suppress(StackNotUp):
-            return self.stack.base(self.config.base).project
-        return None
+    @cached_property
+    def _projects(self) -> list[str] | None:
+        """The GCP projects to search: none for local hosts. None where nothing tells."""
+        if self.state.lease and not self.state.cluster:
+            return [self.state.project] if self.state.project else []
+        if cluster := self.state.cluster or self.stack.published():
+            return [cluster.project] if cluster.project else []
+        if self.config and self.config.kind == "local":
+            return []
+        if self.config:
+            with suppress(StackNotUp):
+                return [self.stack.base(self.config.base).project]
+        else:
+            with suppress(UsageError):
+                if not self.stack.store_url().startswith("gs://"):
+                    return []
+        return known_projects(states_up(self.stack.project, self.stack.backend).values()) or None
 
     def _find(self) -> list["Found"]:
-        if project := self._project():
-            from launcher.adapters.google import inventory
+        if not self._projects:
+            return []
+        from launcher.adapters.google import inventory
 
-            with phase("Asking Google what is left"):
-                return inventory.find(project, self.stack.owner)
-        return []
+        with phase("Asking Google what is left"):
+            return [item for project in self._projects for item in inventory.find(project, self.stack.owner)]
 
     def _count(self, found: list["Found"]) -> None:
         if found and self.state.store and self.state.lease:
@@ -124,9 +134,14 @@ class _Teardown:
 
             census.count_unmetered(open_store(self.state.store), self.stack.name, self.state.lease, found)
 
-    def _sweep(self) -> None:
+    def _delete_leftovers(self) -> None:
         Pod(pod_folder(self.stack.name, self.stack.owner)).remove()
-        if not self._project():
+        if self._projects is None:
+            raise LauncherError(
+                f"Could not confirm that {self.stack.name} has no machines: no base stack is up, and nothing else "
+                "names its GCP project. Run `export GOOGLE_CLOUD_PROJECT=PROJECT`, then tpus down again."
+            )
+        if not self._projects:
             return
         from launcher.adapters import census
         from launcher.adapters.google.inventory import Incomplete
@@ -150,12 +165,12 @@ class _Teardown:
 
     def _confirm(self) -> None:
         """Machines go first, since they bill while a lock is waited for."""
-        self._sweep()
+        self._delete_leftovers()
         if isinstance(self.failure, Locked):
             log.info("%s", self.failure)
             with phase("Waiting for the lock"):
                 self.updates.destroy_when_unlocked(LOCK_PATIENCE if self.failure.is_held_here else 0)
-            self._sweep()
+            self._delete_leftovers()
         elif self.failure:
             with phase("Destroying the rest"):
                 self.updates.destroy(refresh=True)

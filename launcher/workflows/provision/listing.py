@@ -1,7 +1,7 @@
 """All our machines, in the cloud and on this computer, whether or not a stack knows them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 
@@ -41,24 +41,32 @@ class Listing(Value, frozen=True, kw_only=True):
 def list_machines(project: Project, gcp_project: str | None = None) -> Listing:
     """`gcp_project` None means those of the base stacks, else the one in Google's variables."""
     backend = Backend.of(project)
-    stacks = [PulumiStack(project, name, backend) for name in listed(project, backend, only_up=True)]
-    states = {stack.owner: stack.state() for stack in stacks}
+    states = states_up(project, backend)
     mine = set(states)
     if not backend.is_service:
         mine |= {backend.owner(name) for name in {*project.stack_names(), *listed(project, backend)}}
     bases = [base for state in states.values() if (base := state.base)]
     machines, problems = list(_local(states, mine)), []
-    for name in [gcp_project] if gcp_project else sorted({base.project for base in bases} or _default_projects()):
+    for name in [gcp_project] if gcp_project else known_projects(states.values()):
         found, problem = _cloud(name, states, mine, bases)
         machines += found
         problems += problem
     return Listing(machines=tuple(machines), problems=tuple(problems))
 
 
-def _default_projects() -> set[str]:
+def states_up(project: Project, backend: Backend) -> dict[str, State]:
+    """Of the stacks that have resources, by owner."""
+    stacks = [PulumiStack(project, name, backend) for name in listed(project, backend, only_up=True)]
+    return {stack.owner: stack.state() for stack in stacks}
+
+
+def known_projects(states: Iterable[State]) -> list[str]:
+    """The GCP projects of the base stacks, else the one in Google's variables."""
+    if projects := {base.project for state in states if (base := state.base)}:
+        return sorted(projects)
     from launcher.adapters.google.checks import default_project
 
-    return {name} if (name := default_project()) else set()
+    return [name] if (name := default_project()) else []
 
 
 def _local(states: dict[str, State], mine: set[str]) -> Iterator[Machine]:
