@@ -9,6 +9,7 @@ from launcher.adapters import ledger
 from launcher.adapters.engine import Locked
 from launcher.adapters.machines import machines_of
 from launcher.adapters.store import open_store
+from launcher.host.layout import StackKeys
 from launcher.values.contract import MachineState
 from launcher.values.errors import LauncherError, NoCapacity, Released, Unavailable, UsageError
 from launcher.workflows import provision
@@ -174,6 +175,36 @@ def test_a_bare_destroy_removes_and_counts_a_node_outside_the_state(rig, cloud):
     rig.destroy("stray")
     assert cloud.is_empty
     assert history(stack) == [("requested", 0), ("created", 1), ("destroy", 0)]
+
+
+@pytest.mark.parametrize("published", [True, False])
+def test_down_finds_a_node_whose_state_and_config_are_gone(rig, cloud, published):
+    stack = new_stack(rig, f"lost-{published}".lower())
+    cluster = provision.up(stack)
+    rig.pulumi("stack", "rm", "--force", "--yes", stack.name)
+    if not published:
+        open_store(cluster.store).delete(StackKeys(cluster.owner).cluster)
+        stack.config_file.write_text("config: {acelerator: v6e-4}")
+    provision.down(stack)
+    assert cloud.machines == []
+
+
+def test_vms_that_a_discard_left_stopped_are_started_unless_the_user_stopped_them(rig, cloud):
+    stack = new_stack(rig, "frozen", accelerator="l4", hosts=2)
+    cluster = provision.up(stack)
+    cloud.refuse(A, times=1)
+    with pytest.raises(NoCapacity):
+        machines_of(cluster).discard()
+    with pytest.raises(Released, match="on purpose"):
+        provision.replace(stack, cluster)
+    provision.replace(stack, cluster, discarding=True)
+    assert [vm.state for vm in cloud.machines] == ["RUNNING"] * 2
+
+    provision.stop(stack)
+    with pytest.raises(Released, match="stop"):
+        provision.replace(stack, cluster, discarding=True)
+    assert [vm.state for vm in cloud.machines] == ["TERMINATED"] * 2
+    provision.down(stack)
 
 
 def test_ctrl_c_while_queued_cancels_the_request(rig, cloud):

@@ -170,8 +170,11 @@ def lease_is_open(stack: PulumiStack, lease: Lease) -> bool:
     return current is not None and current.id == lease.id
 
 
-def replace(stack: PulumiStack, cluster: Cluster) -> Cluster:
-    """Bring the lease's machines back after a preemption, with the config of the last `up`. Safe to repeat."""
+def replace(stack: PulumiStack, cluster: Cluster, discarding: bool = False) -> Cluster:
+    """Bring the lease's machines back after a preemption, with the config of the last `up`. Safe to repeat.
+
+    Discarding GPU VMs stops them. So with `discarding`, only the ledger can tell that a stop was the user's.
+    """
     state = stack.state()
     _refuse_if_released(state, cluster)
     current = state.cluster or cluster
@@ -179,7 +182,7 @@ def replace(stack: PulumiStack, cluster: Cluster) -> Cluster:
     observed = machines.observe()
     if observed.state is MachineState.UNKNOWN:
         raise Unavailable(f"The cloud gave no answer about {current.name}: {observed.detail}")
-    if observed.state is MachineState.STOPPED:
+    if observed.state is MachineState.STOPPED and not (discarding and current.kind == "gpu"):
         raise Released(f"The machines of {stack.name} were stopped on purpose. Start them with: tpus start")
     _catch_up(current, observed)
     if observed.state is MachineState.READY and state.machines and not state.interrupted:
