@@ -121,8 +121,8 @@ class Stack:
                 with showing(session, output):
                     session.watcher.watch()
                 try:
-                    if session.history.spec.collect and session.history.attempts:
-                        collect.collect(session, session.history.spec.collect)
+                    if patterns := session.history.stint.to_collect:
+                        collect.collect(session, patterns)
                 except LauncherError:
                     if follow.result(session.history).ok:  # else the failure is the news
                         raise

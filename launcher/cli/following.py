@@ -35,12 +35,19 @@ def printer_for(hosts: str | None) -> Callable[[Piece], None]:
 
 @contextmanager
 def terminate_as_interrupt() -> Iterator[None]:
-    """A cancelled CI job sends SIGTERM, and means what Ctrl-C means."""
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """SIGTERM, as from a cancelled CI job, and SIGHUP mean what Ctrl-C means, except under nohup."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a closing terminal can send several, and must not end a teardown
+        raise KeyboardInterrupt
+
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    earlier = {each: signal.signal(each, interrupt) for each in numbers if signal.getsignal(each) != signal.SIG_IGN}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, earlier)
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 def leaving(session: Session) -> None:
@@ -100,11 +107,11 @@ def conclude(session: Session, as_json: bool = False, into: Path | None = None, 
     """Fetch what the run asked for, say how it came out, and exit with its status."""
     result, stint = follow.result(session.history), session.history.stint
     code, explanation = result.exit_code, follow.explanation(session)
-    if collecting and stint.closed and stint.spec.collect and stint.attempts:
+    if collecting and stint.to_collect:
         from launcher.workflows.collect import collect
 
         try:
-            collect(session, stint.spec.collect, into)
+            collect(session, stint.to_collect, into)
         except LauncherError as error:
             note(f"Error: {error}")
             code = code or 1

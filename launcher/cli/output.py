@@ -79,7 +79,8 @@ class _Progress(logging.Handler):
         elif doing := getattr(record, "phase_end", None):
             self.phases.remove(doing)
             if self.spinner:
-                self.spinner.stop()
+                with suppress(OSError):  # as in `note`
+                    self.spinner.stop()
                 self.spinner = None
             if (getattr(record, "seconds", None) or 0) >= WORTH_A_LINE:
                 note(record.getMessage())

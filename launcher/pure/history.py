@@ -57,6 +57,11 @@ class Stint:
     def last_end(self) -> Ended | None:
         return self.attempts[-1].ended if self.attempts else None
 
+    @property
+    def to_collect(self) -> tuple[str, ...]:
+        """The patterns that are due: none before the close, or where the job never started."""
+        return self.spec.collect if self.closed and self.attempts else ()
+
     def count(self, verdict: Verdict) -> int:
         return sum(attempt.ended is not None and attempt.ended.verdict == verdict for attempt in self.attempts)
 

@@ -1,8 +1,11 @@
 """Runs that survive preemption, and money that cannot run away, on real local hosts."""
 
 import json
+import os
+import pty
 import re
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -150,6 +153,23 @@ def test_down_tears_down_after_ctrl_c_a_crash_and_a_start_that_failed(rig):
     assert is_gone(cluster)
     early = rig.tpus(*whole, "--secret", "ABSENT", "--", "true", check=False)
     assert (early.returncode, "is up" in early.stderr) == (2, False)
+
+
+@pytest.mark.parametrize("moment", ["before the job", "during the job"])
+def test_down_tears_down_when_the_terminal_is_closed(rig, moment):
+    job, (window, terminal) = Counter(rig, "hung-up"), pty.openpty()
+    train = rig.popen("tpus", *job.train("--up", "--down"), stdout=terminal, env={"TERM": "xterm", "NO_COLOR": ""})
+    os.close(terminal)
+    shown = b""
+    while (b"is up" if moment == "before the job" else b"step 7") not in shown:
+        shown += os.read(window, 4096)
+    os.close(window)
+    for _ in range(2):  # from the shell, and from the kernel once the shell has gone
+        train.send_signal(signal.SIGHUP)
+        time.sleep(0.2)
+    train.wait(60)
+    assert list(rig.home.glob("hosts/*/")) == []
+    assert moment == "before the job" or (rig.bucket / "runs/hung-up/checkpoints/7/commit_success.txt").exists()
 
 
 @pytest.mark.slow
