@@ -37,7 +37,8 @@ def print_report(report: CostReport, by: str | None) -> None:
 def _now(stack: StackCost) -> str:
     last = stack.leases[-1]
     if last.billing_now:
-        return f"billing {per_hour(last.hourly_usd).replace('an unknown', 'at an unknown')}"
+        price = per_hour(last.hourly_usd)
+        return f"billing at {price}" if last.hourly_usd is None else f"billing {price}"
     words = {"destroy": "destroyed", "stop": "stopped", "requested": "requested", "preempted": "preempted"}
     return words.get(last.cause) or ("not confirmed" if last.cause == "unconfirmed" else f"released ({last.cause})")
 
@@ -46,7 +47,7 @@ def _print_stacks(report: CostReport) -> None:
     names = Counter(stack.stack for stack in report.stacks)
     rows = [
         (
-            stack.stack + f" ({stack.owner})" * (names[stack.stack] > 1),
+            f"{stack.stack} ({stack.owner})" if names[stack.stack] > 1 else stack.stack,
             ", ".join(dict.fromkeys(lease.accelerator for lease in stack.leases)),
             duration(stack.hours * 3600),
             wording.amount(stack),
@@ -66,9 +67,10 @@ def _print_runs(runs: tuple[RunCost, ...], by: str | None) -> None:
 
     rows = []
     for run in runs:
-        whole = by == "run" or (by is None and len(run.attempts) > 1)
-        rows += [row(run.run, each.attempt, each) for each in run.attempts if by != "run"]
-        rows += [row(run.run, "all", run)] * whole
+        if by != "run":
+            rows += [row(run.run, each.attempt, each) for each in run.attempts]
+        if by == "run" or (by is None and len(run.attempts) > 1):
+            rows.append(row(run.run, "all", run))
     print_table(("RUN", "ATTEMPT", "STACK", "STATE", *map(str.upper, ACTIVITIES), "GOODPUT", "COST"), rows)
     print()
 

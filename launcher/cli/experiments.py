@@ -8,6 +8,7 @@ import typer
 
 from launcher.cli.options import Command, DryRun, Jax, Json, MaxSync, Pip, Python, StackName, Sync, Yes, open_stack
 from launcher.cli.output import note, print_json, print_plan, print_table, printable
+from launcher.values.phrases import shortened
 
 if TYPE_CHECKING:
     from launcher.values.experiments import Rehearsal, SweepResult
@@ -111,7 +112,7 @@ def _print_sweep(result: "SweepResult") -> None:
         reasons.setdefault(each.detail, []).append(each.run)
     for reason, runs in reasons.items():
         if reason:
-            print(printable(f"{runs[0]}{f' and {len(runs) - 1} more' * (len(runs) > 1)}: {reason}"))
+            print(printable(f"{shortened(runs, 1)}: {reason}"))
     losses = {r.run: float(r.loss) for r in result.runs if r.loss and r.state == "succeeded"}
     if finite := [run for run, loss in losses.items() if math.isfinite(loss)]:
         print(f"Lowest last loss: {min(finite, key=losses.__getitem__)}")
@@ -183,6 +184,6 @@ def _print_rehearsal(result: "Rehearsal") -> None:
         *(f"  - {difference}" for difference in result.differences[:20]),
     ]
     if result.skipped:
-        lines.append(f"Not compared:  {', '.join(result.skipped[:8])}{', ...' * (len(result.skipped) > 8)}")
+        lines.append(f"Not compared:  {shortened(result.skipped, 8)}")
     lines.append(f"The runs are {result.unbroken_run} and {result.preempted_run}. See them with tpus runs, or logs.")
     print(printable("\n".join(lines)))

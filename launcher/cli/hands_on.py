@@ -12,6 +12,7 @@ import typer
 from launcher.cli.options import Command, DryRun, Hosts, In, Json, StackName, Yes, open_stack
 from launcher.cli.output import note, print_json, print_plan, print_table
 from launcher.values.errors import LauncherError
+from launcher.values.phrases import counted
 
 if TYPE_CHECKING:
     from launcher.adapters.stack import PulumiStack
@@ -195,11 +196,15 @@ def reset(
         print_json(result)
     if result.spared:
         raise LauncherError(f"Run {result.spared} has the accelerators, so nothing was ended. To cancel it, add --yes.")
-    ended = f"Ended {len(result.ended)} process{'es' * (len(result.ended) != 1)}. " * bool(result.ended)
-    ended = f"Cancelled run {result.cancelled}. " * bool(result.cancelled) + ended
+    said = []
+    if result.cancelled:
+        said.append(f"Cancelled run {result.cancelled}.")
+    if result.ended:
+        said.append(f"Ended {counted(len(result.ended), 'process', 'processes')}.")
     if result.left:
         listed = ", ".join(f"{each.pid} on host {each.host}" for each in result.left)
         stuck = yes or any(each.ours for each in result.left)
         advice = "If they stay, replace the machines: tpus down, then tpus up" if stuck else "To end them, add --yes."
-        raise LauncherError(f"{ended}These still hold devices: {listed}. {advice}")
-    note(f"{ended}Nothing{' of this login' * bool(plan.unseen)} holds the accelerators.")
+        raise LauncherError(" ".join([*said, f"These still hold devices: {listed}.", advice]))
+    nothing = "Nothing of this login" if plan.unseen else "Nothing"
+    note(" ".join([*said, f"{nothing} holds the accelerators."]))

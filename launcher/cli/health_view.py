@@ -17,10 +17,9 @@ _BRAILLE, _DOTS = 0x2800, ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  
 
 
 def _headline(health: Health) -> str:
-    words = [
-        f"Run {health.run} on {health.stack}: {health.state}",
-        *[f"attempt {health.attempt}"] * (health.attempt > 1),
-    ]
+    words = [f"Run {health.run} on {health.stack}: {health.state}"]
+    if health.attempt > 1:
+        words.append(f"attempt {health.attempt}")
     return ", ".join(words) + (f"; {health.detail}" if health.detail else "")
 
 
@@ -47,24 +46,27 @@ def lines(health: Health, most_hosts: int | None = None) -> list[str]:
     hosts = sorted(health.hosts, key=lambda host: (host.state in WELL, host.step is None))[:most_hosts]
     header = ("HOST", "STATE", "STEP", "LOSS", "SPEED", "LAST STEP", "DISK", "MEMORY")
     table = table_lines(header, map(_row, sorted(hosts, key=lambda host: host.host))) if hosts else []
-    hidden = [f"and {len(health.hosts) - len(hosts)} more hosts"] * (len(hosts) < len(health.hosts))
+    hidden = [f"and {len(health.hosts) - len(hosts)} more hosts"] if len(hosts) < len(health.hosts) else []
     problems = [f"! {problem}" for problem in health.problems]
     return [printable(line) for line in (_headline(health), _outlook(health), *table, *hidden, *problems)]
 
 
-def chart(curve: Sequence[tuple[int, str]], width: int, height: int = CHART_ROWS) -> list[str]:
+def chart(curve: Sequence[tuple[int, str]], width: int) -> list[str]:
     """Loss against step, in braille dots."""
     points = [(step, float(loss)) for step, loss in curve if math.isfinite(float(loss))]
     if len(points) < 2:
         return []
     steps, losses = zip(*points, strict=True)
     first, last, low, high = min(steps), max(steps), min(losses), max(losses)
-    labels = [f"{high:.4g}", *[""] * (height - 2), f"{low:.4g}"]
+    labels = [f"{high:.4g}", *[""] * (CHART_ROWS - 2), f"{low:.4g}"]
     margin = max(map(len, labels))
     columns = max(10, width - margin - 2)
-    cells = [[0] * columns for _ in range(height)]
+    cells = [[0] * columns for _ in range(CHART_ROWS)]
     placed = [
-        ((step - first) / (last - first or 1) * (2 * columns - 1), (high - loss) / (high - low or 1) * (4 * height - 1))
+        (
+            (step - first) / (last - first or 1) * (2 * columns - 1),
+            (high - loss) / (high - low or 1) * (4 * CHART_ROWS - 1),
+        )
         for step, loss in points
     ]
     for (x0, y0), (x1, y1) in pairwise(placed):

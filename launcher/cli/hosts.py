@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 
 def _run_lines(run: "RunStatus") -> list[str]:
-    words = [f"Run {run.name}: {run.state}", *[f"attempt {run.attempt}"] * (run.attempt > 1)]
+    words = [f"Run {run.name}: {run.state}"]
+    if run.attempt > 1:
+        words.append(f"attempt {run.attempt}")
     if run.step is not None:
         age = "" if run.progress_age is None else f" ({duration(run.progress_age)} ago)"
         words.append(f"step {run.step}{f'/{run.total_steps}' if run.total_steps else ''}, loss {run.loss}{age}")

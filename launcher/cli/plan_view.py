@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from launcher.values.phrases import counted
 from launcher.values.units import dollars
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def _rows(plan: "Plan") -> Iterator[tuple[str, str, str, str]]:
 
 def _summary(plan: "Plan") -> str:
     count = len(plan.changes)
-    return f"{count} change{'s' * (count > 1)}" if count else "no changes"
+    return counted(count, "change") if count else "no changes"
 
 
 def as_text(plan: "Plan") -> Iterator[str]:

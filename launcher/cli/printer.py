@@ -38,7 +38,7 @@ class Printer:
             if data and (open_escape := _UNFINISHED_ESCAPE.search(text)):
                 text, self.partial[host] = text[: open_escape.start()], open_escape[0]
             self.mid_line = not text.endswith("\n") if text else self.mid_line
-            self._send(self._clean(text + "\n" * (self.mid_line and not data)))
+            self._send(self._clean(f"{text}\n" if self.mid_line and not data else text))
             self.mid_line &= bool(data)
             return
         if "\r" in text:
@@ -46,7 +46,7 @@ class Printer:
         whole, newline, rest = text.rpartition("\n")
         if data and len(rest) < LONGEST_LINE:
             self.partial[host], rest = rest, ""
-        text = self._clean(whole + newline + rest + "\n" * bool(rest)).replace("\r", "")
+        text = self._clean(whole + newline + (f"{rest}\n" if rest else "")).replace("\r", "")
         if self.prefixed and text:
             label = f"[host {host}] "
             label = f"\x1b[0;{_COLOURS[host % len(_COLOURS)]}m{label}\x1b[0m" if self.fancy else label

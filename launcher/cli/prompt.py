@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from launcher.cli.output import note, printable
 from launcher.values.errors import UsageError
-from launcher.workflows.hands_on.place import grouped, named
+from launcher.values.phrases import named_hosts
+from launcher.workflows.hands_on.place import grouped
 from launcher.workflows.hands_on.repl import Answer, Repl, is_complete, statements
 
 
@@ -13,7 +14,7 @@ def _run(session: Repl, source: str, interactive: bool) -> bool:
     """Hosts that answer alike share their lines."""
 
     def show(answer: Answer) -> None:
-        label = f"[{named(answer.hosts)}] " * (len(session.hosts) > 1)
+        label = f"[{named_hosts(answer.hosts)}] " if len(session.hosts) > 1 else ""
         for line in answer.text.splitlines():
             print(label + printable(line), file=sys.stdout if answer.ok else sys.stderr, flush=True)
 
@@ -31,7 +32,8 @@ def _run(session: Repl, source: str, interactive: bool) -> bool:
 def _has_ended(session: Repl) -> bool:
     for outcome, hosts in grouped(session.ended).items():
         if outcome != 0:
-            note(f"Python has ended on {named(hosts)}: {f'exit {outcome}' if isinstance(outcome, int) else outcome}")
+            why = f"exit {outcome}" if isinstance(outcome, int) else outcome
+            note(f"Python has ended on {named_hosts(hosts)}: {why}")
     return bool(session.ended)
 
 
@@ -47,7 +49,7 @@ def converse(session: Repl) -> bool:
         import readline
 
         readline.parse_and_bind("tab: self-insert")
-    note(f"Each statement runs on {named(session.hosts)}. Ctrl-D leaves.")
+    note(f"Each statement runs on {named_hosts(session.hosts)}. Ctrl-D leaves.")
     while not _has_ended(session):
         try:
             source = _read_statement()

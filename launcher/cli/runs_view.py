@@ -26,7 +26,7 @@ def print_runs(runs: Sequence[RunCost]) -> None:
 
 
 def print_run(run: RunReport) -> None:
-    print(printable(f"Run {run.run}: {run.state}" + f"; {run.detail}" * bool(run.detail)))
+    print(printable(f"Run {run.run}: {run.state}" + (f"; {run.detail}" if run.detail else "")))
     for label, value in wording.facts(run):
         print(printable(f"  {label + ':':<10}{value}"))
     print(f"  {'Time:':<10}{wording.time_split(run.time)}\n")

@@ -9,7 +9,7 @@ from launcher.cli.meter import meter
 from launcher.cli.options import DryRun, Hosts, In, Json, MaxSync, StackName, open_stack
 from launcher.cli.output import note, print_json, print_plan, printable
 from launcher.values.errors import LauncherError, UsageError
-from launcher.values.units import size
+from launcher.values.phrases import files_of_size, named_hosts, shortened
 
 
 def copy(
@@ -75,7 +75,7 @@ def sync(
       tpus sync && tpus exec -- python -m pytest
     """
     from launcher.workflows.hands_on import sync as workflow
-    from launcher.workflows.hands_on.place import grouped, named
+    from launcher.workflows.hands_on.place import grouped
 
     if source and not source.is_dir():
         raise UsageError(f"{source} is not a folder. To send single files, use: tpus copy {source} :")
@@ -89,9 +89,9 @@ def sync(
     if dry_run:
         return print_plan(result.steps())
     for (sent, count, removed), hosts in grouped({h.host: (h.sent, h.bytes, h.removed) for h in result.hosts}).items():
-        done = f"sent {sent:,} file{'s' * (sent != 1)} ({size(count)}), removed {len(removed):,}"
-        print(f"{result.folder} on {named(hosts)}: {done if sent or removed else 'already up to date'}")
+        done = f"sent {files_of_size(sent, count)}, removed {len(removed):,}"
+        print(f"{result.folder} on {named_hosts(hosts)}: {done if sent or removed else 'already up to date'}")
     for each in result.hosts:
         if each.set_aside:
-            names = ", ".join(each.set_aside[:5]) + ", ..." * (len(each.set_aside) > 5)
+            names = shortened(each.set_aside, 5)
             note(f"Warning: Host {each.host} had its own version of {names}. That is now in {each.aside_folder}.")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from launcher.pure import actions
 from launcher.pure.history import History
 from launcher.values import run as events
+from launcher.values.phrases import counted
 from launcher.values.run import Verdict
 from launcher.values.units import duration
 
@@ -26,7 +27,7 @@ def message(history: History) -> Message | None:
     event, stint, run = history.events[-1], history.stint, history.spec.run
     match event:
         case events.Started():
-            hosts = f"{event.hosts} host{'s' * (event.hosts > 1)} of {stint.spec.cluster.stack}"
+            hosts = f"{counted(event.hosts, 'host')} of {stint.spec.cluster.stack}"
             if event.attempt == 1:
                 return Message(f"Run {run} started on {hosts}.")
             origin = "with no complete checkpoint" if event.resume_step is None else f"from step {event.resume_step}"
@@ -66,5 +67,6 @@ def intention(history: History, action: actions.Action) -> str:
         case actions.Launch():
             return f"start attempt {len(history.attempts) + 1} of run {run}"
         case actions.Close():
-            return f"close run {run}" + " and release its machines" * bool(stint.finished and stint.finished.release)
+            releasing = stint.finished and stint.finished.release
+            return f"close run {run} and release its machines" if releasing else f"close run {run}"
     return f"follow run {run}, which needs nothing now"

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from launcher.values.phrases import named_hosts
 from launcher.values.reports import HostHealth
 from launcher.values.status import HostView, Progress
 from launcher.values.units import duration, size
@@ -91,11 +92,8 @@ def problems(
     horizon = min(DISK_HORIZON, eta(hosts) or DISK_HORIZON)
     for host, row in zip(hosts, table, strict=True):
         for trouble in (*_of_job(host, row, ahead), *_of_machine(row, before.get(row.host), elapsed, horizon)):
-            grouped[trouble].append(str(row.host))
-    found = [
-        f"Host{'s' * (len(names) > 1)} {', '.join(names[:8])}{', ...' * (len(names) > 8)}: {trouble}."
-        for trouble, names in grouped.items()
-    ]
+            grouped[trouble].append(row.host)
+    found = [f"{named_hosts(indices).capitalize()}: {trouble}." for trouble, indices in grouped.items()]
     stepping = [row for row in table if row.state in ("running", "stalled") and row.progress_age is not None]
     if ahead and stepping:
         age = min(row.progress_age or 0 for row in stepping)

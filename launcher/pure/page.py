@@ -38,7 +38,7 @@ def render(run: RunReport) -> str:
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>Run {escape(run.run)}</title><style>{STYLE}</style>
 <h1>Run {escape(run.run)}</h1>
-<div class="soft">{escape(run.state.capitalize() + f": {run.detail}" * bool(run.detail))}</div>
+<div class="soft">{escape(run.state.capitalize() + (f": {run.detail}" if run.detail else ""))}</div>
 <dl>{facts}</dl>
 <h2>Loss</h2>{_loss_chart(run)}
 <h2>Where the time went</h2>{_time_bar(run)}

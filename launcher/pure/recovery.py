@@ -8,6 +8,7 @@ from launcher.pure.actions import Action, Close, End, Finish, Launch, Replace, S
 from launcher.pure.history import Attempt, Stint
 from launcher.pure.symptoms import TERMINATED, first_failure, stalled_for, succeeded
 from launcher.values.contract import Lease, MachineState, Observed, ReleaseCause
+from launcher.values.phrases import named_hosts
 from launcher.values.run import Verdict
 from launcher.values.status import HostView, StopCause
 from launcher.values.units import duration
@@ -99,11 +100,6 @@ def _unknown(seen: Observation) -> Wait | None:
     return None
 
 
-def _hosts(indices: list[int]) -> str:
-    listed = ", ".join(map(str, indices[:8])) + (f" and {len(indices) - 8} more" if len(indices) > 8 else "")
-    return f"host{'s' * (len(indices) > 1)} {listed}"
-
-
 class _During:
     """The rules for an attempt that has no verdict yet."""
 
@@ -184,7 +180,9 @@ class _During:
     def host_lost(self) -> Action | None:
         if not (self.vanished or self.silent):
             return None
-        detail = f"{_hosts(self.vanished)} lost the job" if self.vanished else f"{_hosts(self.silent)} went silent"
+        detail = (
+            f"{named_hosts(self.vanished)} lost the job" if self.vanished else f"{named_hosts(self.silent)} went silent"
+        )
         if not self.settled:
             return self.stop("lost", PEER_GRACE, detail)
         if any(self.hosts[index].silent < self.patience.stale + self.patience.lost for index in self.silent):
@@ -199,7 +197,7 @@ class _During:
         if not any(self.causes) and (quiet := stalled_for(self.attempt, self.hosts, self.seen.checkpoint_age)):
             return self.stop("stalled", PEER_GRACE, f"there was no sign of progress for {duration(quiet)}")
         if self.cut_off:
-            return Wait(f"SSH to {_hosts(self.cut_off)} is lost. The job goes on; check your network.")
+            return Wait(f"SSH to {named_hosts(self.cut_off)} is lost. The job goes on; check your network.")
         return Wait(settling=any(self.causes))
 
     def exited(self) -> Action:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from launcher.pure.timeline import Points
 from launcher.values.experiments import Finding
+from launcher.values.phrases import counted, shortened
 
 HOW_TO_SAVE = "Save in $LAUNCHER_CHECKPOINT_DIR, and load from there at the start: hosts' disks are lost."
 
@@ -15,7 +16,7 @@ def resumed(unbroken: Points, before: Points, after: Points, offered: int | None
             return Finding(answer=False, detail=f"It had saved nothing to resume from. {HOW_TO_SAVE}")
         return Finding(answer=None, detail="It prints no steps. Have it print lines such as: step 12 | loss 2.3")
     reached = max(before[-1][1] if before else 0, offered or 0)  # the last steps may have gone with the disks
-    stopped = "Preempted" + f" after step {reached}" * bool(reached)
+    stopped = f"Preempted after step {reached}" if reached else "Preempted"
     if not after:
         return Finding(answer=None, detail=f"{stopped}, it printed no more steps. Save earlier, or train for longer.")
     first = after[0][1]
@@ -60,8 +61,7 @@ def loss_differences(unbroken: Points, before: Points, after: Points) -> list[st
 
 def outputs_match(compared: Sequence[str], differences: Sequence[str]) -> Finding:
     if differences:
-        return Finding(answer=False, detail=f"{len(differences)} difference{'s' * (len(differences) > 1)}.")
+        return Finding(answer=False, detail=f"{counted(len(differences), 'difference')}.")
     if not compared:
         return Finding(answer=None, detail="There is nothing to compare. Write the result to $LAUNCHER_OUTPUT_DIR.")
-    listed = ", ".join(compared[:6]) + f" and {len(compared) - 6} more" * (len(compared) > 6)
-    return Finding(answer=True, detail=f"The same in both runs: {listed}.")
+    return Finding(answer=True, detail=f"The same in both runs: {shortened(compared, 6)}.")

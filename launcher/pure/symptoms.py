@@ -36,6 +36,7 @@ def stalled_for(attempt: Attempt, hosts: tuple[HostView, ...], checkpoint_age: f
         if not any(p.step > p.first_step and (p.total is None or p.step < p.total - 1) for p in steps):
             return None
         limit = max(DEFAULT_STALL, *(STALL_GAPS * p.longest_gap for p in steps))
-    ages = [host.age(host.status.active_at) - host.silent * (not host.exited) for host in hosts if host.status]
+    # A running host may have made progress since it last reported, so its silence does not count.
+    ages = [host.age(host.status.active_at) - (0 if host.exited else host.silent) for host in hosts if host.status]
     quiet = min(ages if checkpoint_age is None else [*ages, checkpoint_age])
     return quiet if limit and quiet > limit else None

@@ -11,7 +11,7 @@ ATTEMPT_COLUMNS = ("Attempt", "Machines", "Started", "Duration", "Steps", "Loss"
 def amount(bill: Bill) -> str:
     if bill.usd is None:
         return f"{dollars(bill.known_usd)} + unknown" if bill.known_usd else "unknown"
-    return "at most " * (bill.upper_bound and bill.usd > 0) + dollars(bill.usd)
+    return f"at most {dollars(bill.usd)}" if bill.upper_bound and bill.usd > 0 else dollars(bill.usd)
 
 
 def percent(share: float | None) -> str:
@@ -32,7 +32,7 @@ def _steps(attempt: AttemptCost) -> str:
 def attempt_row(each: AttemptCost) -> tuple[str, ...]:
     return (
         str(each.attempt or "-"),
-        each.accelerator + f" in {each.zone}" * bool(each.zone),
+        f"{each.accelerator} in {each.zone}" if each.zone else each.accelerator,
         minute(each.start),
         duration(each.time.total),
         _steps(each),

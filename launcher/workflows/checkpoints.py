@@ -18,8 +18,8 @@ from launcher.host.bucket import Item
 from launcher.host.files import DRAFT
 from launcher.host.layout import RunKeys
 from launcher.host.text import object_name
-from launcher.values import units
 from launcher.values.errors import LauncherError, UsageError
+from launcher.values.phrases import files_of_size
 from launcher.values.progress import log
 from launcher.values.project import Project
 from launcher.values.records import Value
@@ -123,7 +123,7 @@ def _in_parallel[T](work: Callable[[T], object], sizes: dict[T, int], on_progres
 
 def _amount(sizes: Iterable[int]) -> str:
     listed = list(sizes)
-    return f"{len(listed):,} file{'s' * (len(listed) != 1)} ({units.size(sum(listed))})"
+    return files_of_size(len(listed), sum(listed))
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class Upload:
 
     def steps(self) -> list[str]:
         where = self.shelf.store.locate(self.key)
-        planned = [f"replace the {_amount(item.size for item in self.replaces)} in {where}"] * bool(self.replaces)
+        planned = [f"replace the {_amount(item.size for item in self.replaces)} in {where}"] if self.replaces else []
         planned.append(f"upload {_amount(self.files.values())} from {self.source} to {where}")
         return [*planned, f"write {MARKER}, which makes it step {self.step} of run {self.shelf.run}"]
 

@@ -13,8 +13,8 @@ from launcher.adapters.fleet import FleetError
 from launcher.adapters.link import Refused
 from launcher.host.bucket import Item
 from launcher.host.patterns import matches, matches_any
-from launcher.values import units
 from launcher.values.errors import LauncherError, UsageError
+from launcher.values.phrases import counted, files_of_size, shortened
 from launcher.values.progress import log, phase
 from launcher.values.project import Project
 from launcher.workflows.current import Session, find_run
@@ -30,7 +30,9 @@ class CollectPlan:
     unmatched: list[str]
 
     def steps(self) -> list[str]:
-        return [f"download {name} from {len(hosts)} hosts into {self.into}" for name, hosts in self.files.items()]
+        return [
+            f"download {name} from {counted(len(hosts), 'host')} into {self.into}" for name, hosts in self.files.items()
+        ]
 
 
 def run_and_patterns(project: Project, stack: str | None, words: Sequence[str]) -> tuple[Session, Sequence[str]]:
@@ -105,7 +107,7 @@ def fetch(session: Session, plan: CollectPlan) -> list[Path]:
     items = [item for hosts in plan.files.values() for item in hosts.values()]
     written = []
     with (
-        phase(f"Downloading {len(items):,} files ({units.size(sum(item.size for item in items))})"),
+        phase(f"Downloading {files_of_size(len(items), sum(item.size for item in items))}"),
         TemporaryDirectory(prefix=".tpus-", dir=plan.into) as scratch,
         ThreadPoolExecutor(8) as pool,
     ):
@@ -136,10 +138,10 @@ def collect(
     chosen = plan(session, patterns, into, attempt, hosts)
     written = fetch(session, chosen)
     if written:
-        log.info("Collected %d file%s into %s.", len(written), "s" * (len(written) > 1), chosen.into)
+        log.info("Collected %s into %s.", counted(len(written), "file"), chosen.into)
     if chosen.unmatched or not written:
         there = list(plan(session, ["*"], into, attempt, hosts).files)
-        listing = ", ".join(there[:10]) + (", ..." if len(there) > 10 else "")
+        listing = shortened(there, 10)
         advice = f"It has: {listing}. Fetch them with: tpus collect {session.name} '*'" if there else "It wrote none."
         raise LauncherError(
             f"No file of run {session.name} matches {', '.join(chosen.unmatched) or 'its outputs'}. {advice}"

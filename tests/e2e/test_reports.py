@@ -55,7 +55,7 @@ def test_a_day_with_the_api(rig, tmp_path):
         hung = stack.train(stuck, name="hung", jax=False, stall_timeout=1, detach=True)
         wait_for(lambda: [(host.state, host.step) for host in hung.health().hosts] == [("stalled", 2)] * 2)
         text = rig.tpus("health").stdout
-        assert "! No step since step 2, " in text and "! Hosts 0, 1: the loss is NaN at step 2" in text
+        assert "! No step since step 2, " in text and "! Hosts 0-1: the loss is NaN at step 2" in text
         watching = rig.popen("tpus", "health", "--watch", "--json", "--every", "0.2")
         assert json.loads(watching.stdout.readline())["state"] == "stalled"
         assert hung.kill(0).state == "cancelled"

@@ -1,7 +1,6 @@
 """Running a trainer twice on a temporary local stack, once unbroken and once preempted."""
 
 import os
-import shlex
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +22,7 @@ from launcher.pure.timeline import Points, points_of
 from launcher.values.errors import LauncherError, UsageError
 from launcher.values.experiments import Finding, Rehearsal
 from launcher.values.options import Options, check
+from launcher.values.phrases import command_line, counted
 from launcher.values.progress import log, phase
 from launcher.values.project import NAME
 from launcher.values.status import progress_host
@@ -51,8 +51,8 @@ class RehearsalPlan:
         words, hosts = self.unbroken.command, compute_config(self.stack, self.settings).hosts
         notice = f"{self.notice:g} s of notice" if self.notice else "no notice"
         return [
-            f"start {hosts} local host{'s' * (hosts > 1)}, as the temporary stack {self.stack.name}-{self.suffix}",
-            f"run {self.unbroken.run} to its end: {words[0] if len(words) == 1 else shlex.join(words)}",
+            f"start {counted(hosts, 'local host')}, as the temporary stack {self.stack.name}-{self.suffix}",
+            f"run {self.unbroken.run} to its end: {command_line(words)}",
             f"run {self.preempted.run}, preempt it with {notice} after its first checkpoint, and recover it",
             "destroy the temporary stack, and compare the two runs' steps and files",
         ]
@@ -139,10 +139,13 @@ def _moment(unbroken: Session, session: Session) -> Callable[[], bool]:
         if marks and marks.step > first:
             latest = checkpoints.latest(store, session.name)[0]
             return latest is not None and latest.step > first
-        reporter = progress_host(session.watcher.observer.hosts)
-        progress = reporter.status.progress if reporter and reporter.status else None
-        half = progress and progress.step >= (first + last) / 2 if points else time.time() > live.started.at + half_time
-        return bool(half) and (not saves or _has_saved(store, session.name))
+        if points:
+            reporter = progress_host(session.watcher.observer.hosts)
+            progress = reporter.status.progress if reporter and reporter.status else None
+            half_way = progress is not None and progress.step >= (first + last) / 2
+        else:
+            half_way = time.time() > live.started.at + half_time
+        return half_way and (not saves or _has_saved(store, session.name))
 
     return has_come
 

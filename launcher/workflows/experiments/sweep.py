@@ -122,7 +122,7 @@ class Sweep:
         options = msgspec.structs.replace(trial.plan.options, max_cost=share)
         plan = replace(trial.plan, stack=copy.stack, options=options)
         doing = "goes on" if plan.earlier else "starts"
-        log.info("Run %s %s on %s%s.", plan.run, doing, copy.stack.name, f", with {dollars(share)}" * bool(share))
+        log.info("Run %s %s on %s%s.", plan.run, doing, copy.stack.name, f", with {dollars(share)}" if share else "")
         copy.used, copy.teardown = True, None
         copy.work = self.queue.popleft(), Worker(plan)
 

@@ -20,6 +20,7 @@ from launcher.values.contract import Price
 from launcher.values.errors import UsageError
 from launcher.values.naming import check_stack_name
 from launcher.values.options import Options, check
+from launcher.values.phrases import command_line, counted, files_of_size
 from launcher.workflows import launch
 from launcher.workflows.experiments.copies import settings_for
 from launcher.workflows.launch import LaunchPlan
@@ -47,7 +48,7 @@ class SweepPlan:
 
     def price_lines(self) -> list[str]:
         runs, copies, hourly = len(self.trials), len(self.suffixes), self.price.hourly
-        what = f"{runs} run{'s' * (runs > 1)} on {copies} cop{'ies' if copies > 1 else 'y'} of {self.stack.name}"
+        what = f"{counted(runs, 'run')} on {counted(copies, 'copy', 'copies')} of {self.stack.name}"
         each = f" ({units.dollars(hourly)} each)" if hourly and copies > 1 else ""
         lines = [f"{what}: {units.per_hour(hourly and hourly * copies)} in all{each}."]
         if self.budget:
@@ -62,12 +63,12 @@ class SweepPlan:
     def steps(self) -> list[str]:
         sources = self.trials[0].plan.sources
         assert sources
-        planned = [f"sync {len(sources.tree.entries):,} files ({units.size(sources.tree.size)}) once, for all runs"]
+        planned = [f"sync {files_of_size(len(sources.tree.entries), sources.tree.size)} once, for all runs"]
         planned.append(f"create the stacks {', '.join(f'{self.stack.name}-{suffix}' for suffix in self.suffixes)}")
         for trial in self.trials:
             words, variables = trial.plan.command, parameters.environment(trial.parameters)
             shown = [f"{name}={shlex.quote(value)}" for name, value in variables.items() if name in " ".join(words)]
-            line = "; ".join([*shown, words[0] if len(words) == 1 else shlex.join(words)])
+            line = "; ".join([*shown, command_line(words)])
             planned.append(f"start run {trial.plan.run} on a free copy: {line}")
         return [*planned, "destroy each copy as soon as no run is left for it"]
 

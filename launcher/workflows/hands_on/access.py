@@ -1,7 +1,6 @@
 """`ssh` and `tunnel`: ways into one host."""
 
 import re
-import shlex
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from launcher.adapters.ssh import Connection
 from launcher.adapters.stack import PulumiStack
 from launcher.values.contract import Cluster
 from launcher.values.errors import LauncherError, UsageError
+from launcher.values.phrases import command_line
 from launcher.values.progress import log, phase
 from launcher.workflows.connect import connect
 from launcher.workflows.hands_on.place import HostChoice, hosts_of, one_host
@@ -62,8 +62,10 @@ def ssh_command(
     index = one_host(cluster, host, "ssh")
     if not (program := shutil.which("ssh")):
         raise LauncherError("ssh needs OpenSSH's client. Install it with: sudo apt install openssh-client")
-    options += ["-o", "ExitOnForwardFailure=yes", "-o", "LogLevel=ERROR", *["-t"] * terminal]
-    line = list(command) if len(command) < 2 else [shlex.join(command)]
+    options += ["-o", "ExitOnForwardFailure=yes", "-o", "LogLevel=ERROR"]
+    if terminal:
+        options.append("-t")
+    line = [command_line(command)] if command else []
     return [program, "-F", str(ssh_config(stack, index)), *options, "--", openssh.alias(cluster, index), *line]
 
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,9 +13,10 @@ from launcher.host import wire
 from launcher.host.layout import HOST_FOLDER
 from launcher.host.text import pack
 from launcher.values.errors import UsageError
+from launcher.values.phrases import command_line, named_hosts
 from launcher.values.progress import log
 from launcher.values.records import Value
-from launcher.workflows.hands_on.place import Entered, Folder, HostChoice, enter, grouped, hosts_of, named
+from launcher.workflows.hands_on.place import Entered, Folder, HostChoice, enter, grouped, hosts_of
 
 LOST = 255  # the exit status where a host's own is unknown, as with ssh
 CAPTURED = 1 << 20  # bytes at the end of each stream
@@ -41,7 +41,7 @@ class ExecResult(Value, frozen=True, kw_only=True):
 
     def failures(self) -> list[str]:
         said = {h.host: h.problem or f"exit {h.code}" for h in self.hosts if h.code != 0}
-        return [f"{named(hosts)}: {text}" for text, hosts in grouped(said).items()]
+        return [f"{named_hosts(hosts)}: {text}" for text, hosts in grouped(said).items()]
 
 
 class Detached(Value, frozen=True, kw_only=True):
@@ -73,7 +73,7 @@ def plan(
     detach: bool = False,
 ) -> list[str]:
     words, cluster = words_of(command), stack.cluster()
-    line = words[0] if len(words) == 1 else shlex.join(words)
+    line = command_line(words)
     with enter(cluster, hosts_of(cluster, hosts), folder, look_only=True) as entered:
         return [f"{'start, and leave running,' if detach else 'run'} `{line}` {place}" for place in entered.where()]
 
@@ -124,7 +124,7 @@ def see_through(crowd: Crowd, on_output: Output | None, tick: Callable[[], objec
             if (host := pass_on(crowd, show)) is not None and crowd.outcomes[host] != 0:
                 unannounced[host] = time.monotonic()
             if crowd.running and unannounced and time.monotonic() - min(unannounced.values()) > 2:
-                log.info("It failed on %s, and goes on on %s.", named(unannounced), named(crowd.running))
+                log.info("It failed on %s, and goes on on %s.", named_hosts(unannounced), named_hosts(crowd.running))
                 unannounced.clear()
             tick()
     except KeyboardInterrupt:
@@ -166,7 +166,7 @@ def stop(crowd: Crowd, show: Output) -> None:
     """Should this be interrupted too, the hosts finish the job without us."""
     crowd.tell(wire.QUIT)
     if crowd.running:
-        log.info("\nStopping the command on %s.", named(crowd.running))
+        log.info("\nStopping the command on %s.", named_hosts(crowd.running))
     give_up = time.monotonic() + STOP_TIMEOUT
     while crowd.running and time.monotonic() < give_up:
         pass_on(crowd, show)

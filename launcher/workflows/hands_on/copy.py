@@ -12,10 +12,10 @@ from launcher.adapters.link import Link, Refused
 from launcher.adapters.stack import PulumiStack
 from launcher.host import transfer, wire
 from launcher.host.errors import HostError
-from launcher.values import units
 from launcher.values.errors import LauncherError, UsageError
+from launcher.values.phrases import files_of_size, named_hosts, shortened
 from launcher.values.records import Value
-from launcher.workflows.hands_on.place import Folder, HostChoice, check_folder, greet, grouped, hosts_of, named
+from launcher.workflows.hands_on.place import Folder, HostChoice, check_folder, greet, grouped, hosts_of
 
 LISTING_TIMEOUT = 900.0
 Progress = Callable[[int, int], object]  # bytes done, and bytes in all
@@ -38,15 +38,11 @@ class CopyResult(Value, frozen=True, kw_only=True):
         """Hosts that do alike share a line."""
         lines = {}
         for each in self.hosts:
-            amount = f"{each.files:,} file{'s' * (each.files != 1)} ({units.size(each.bytes)})"
-            lines[each.host] = amount, _listed(each.sources), _listed(each.targets)
+            amount = files_of_size(each.files, each.bytes)
+            lines[each.host] = amount, shortened(each.sources, 3), shortened(each.targets, 3)
         if self.upload:
-            return [f"{a} to {named(hosts)}: {targets}" for (a, _, targets), hosts in grouped(lines).items()]
+            return [f"{a} to {named_hosts(hosts)}: {targets}" for (a, _, targets), hosts in grouped(lines).items()]
         return [f"{a} from {sources} on host {host} to {targets}" for host, (a, sources, targets) in lines.items()]
-
-
-def _listed(paths: Sequence[str]) -> str:
-    return ", ".join(paths[:3]) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
 
 
 @dataclass
@@ -149,7 +145,7 @@ def download(
     )
     with fleet:
         absent = grouped({host: tuple(listing["missing"]) for host, listing in listings.items() if listing["missing"]})
-        missing = tuple(_readable(f"{named(hosts)}: no {_listed(paths)}") for paths, hosts in absent.items())
+        missing = tuple(_readable(f"{named_hosts(hosts)}: no {shortened(paths, 3)}") for paths, hosts in absent.items())
         found = {host: listing["found"] for host, listing in listings.items() if listing["found"]}
         if not found:
             hint = "A relative path starts at the folder in which exec runs, and :~/ at the home folder."

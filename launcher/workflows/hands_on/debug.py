@@ -9,14 +9,16 @@ from typing import Any
 
 from launcher.adapters.conversation import Crowd, ask
 from launcher.adapters.forward import LOOPBACK, Forward
+from launcher.adapters.link import Link
 from launcher.adapters.stack import PulumiStack
 from launcher.host.text import pack
 from launcher.values.errors import UsageError
+from launcher.values.phrases import named_hosts
 from launcher.values.progress import log, phase
 from launcher.values.records import Value
 from launcher.workflows.hands_on.access import check_port
 from launcher.workflows.hands_on.commands import ExecResult, Output, see_through, start, words_of
-from launcher.workflows.hands_on.place import Folder, HostChoice, enter, hosts_of, named
+from launcher.workflows.hands_on.place import Folder, HostChoice, enter, hosts_of
 from launcher.workflows.hands_on.sync import synced_root
 
 DEBUGPY = "1.8.23"
@@ -67,7 +69,7 @@ def plan(
     line = shlex.join(["python", *python.options, *python.target, *python.arguments])
     with enter(cluster, hosts_of(cluster, None), folder, look_only=True) as entered:
         return [
-            f"install debugpy on {named(hosts_of(cluster, hosts, [0]))}, and open a tunnel to it",
+            f"install debugpy on {named_hosts(hosts_of(cluster, hosts, [0]))}, and open a tunnel to it",
             *(f"once a debugger attaches, run `{line}` {place}" for place in entered.where()),
         ]
 
@@ -93,14 +95,15 @@ def debug(
     for offset in range(len(chosen)) if port is not None else ():
         check_port((port or 0) + offset)
     program = python.target[0] if len(python.target) == 1 else None
+
+    def prepare(link: Link) -> Any:
+        return ask(link, "place.debugger", 600, target=program, version=DEBUGPY if link.index in chosen else "")
+
     with ExitStack() as held:
         crowd = held.enter_context(closing(Crowd()))
         entered = held.enter_context(enter(cluster, hosts_of(cluster, None), folder))
         with phase("Getting debugpy ready"):
-            found = entered.fleet.all(
-                "Getting debugpy ready",
-                lambda link: ask(link, "place.debugger", 600, target=program, version=DEBUGPY * (link.index in chosen)),
-            )
+            found = entered.fleet.all("Getting debugpy ready", prepare)
 
         def run(host: int, *between: str) -> None:
             target = [found[host]["target"]] if program else python.target
@@ -121,7 +124,7 @@ def debug(
 
         def start_others() -> None:
             if others and all(tunnel.used.is_set() for tunnel in tunnels):
-                log.info("A debugger has attached. Starting the command on %s too.", named(others))
+                log.info("A debugger has attached. Starting the command on %s too.", named_hosts(others))
                 while others:
                     run(others.pop())
 

@@ -1,7 +1,7 @@
 """Which hosts a hands-on command uses, and which folder on them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -11,6 +11,7 @@ from launcher.adapters.link import Link
 from launcher.host.text import pack
 from launcher.values.contract import Cluster
 from launcher.values.errors import UsageError, suggestion
+from launcher.values.phrases import named_hosts
 from launcher.values.progress import log, phase
 from launcher.values.units import duration
 from launcher.workflows.connect import choose_hosts, connect
@@ -37,18 +38,6 @@ def one_host(cluster: Cluster, choice: HostChoice, what: str) -> int:
 def check_folder(folder: str | None) -> None:
     if folder not in (None, *FOLDERS):
         raise UsageError(f"--in takes run, synced or home.{suggestion(str(folder).lower(), FOLDERS)}")
-
-
-def named(hosts: Iterable[int]) -> str:
-    """'host 2', or 'hosts 0-3, 7'."""
-    spans: list[list[int]] = []
-    for host in (ordered := sorted(hosts)):
-        if spans and spans[-1][1] == host - 1:
-            spans[-1][1] = host
-        else:
-            spans.append([host, host])
-    listed = ", ".join(f"{first}-{last}" if last > first else str(first) for first, last in spans)
-    return f"host{'s' * (len(ordered) > 1)} {listed}"
 
 
 def grouped[T](values: Mapping[int, T]) -> dict[T, list[int]]:
@@ -103,7 +92,7 @@ class Entered:
     def where(self) -> list[str]:
         groups = grouped({host: _describe(place) for host, place in self.places.items()})
         return [
-            f"on {named(hosts)} in {text.replace('{age}', duration(self.places[hosts[0]]['age']))}"
+            f"on {named_hosts(hosts)} in {text.replace('{age}', duration(self.places[hosts[0]]['age']))}"
             for text, hosts in groups.items()
         ]
 

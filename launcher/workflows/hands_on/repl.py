@@ -12,10 +12,11 @@ from typing import Self
 from launcher.adapters.conversation import Crowd
 from launcher.adapters.stack import PulumiStack
 from launcher.host import wire
+from launcher.values.phrases import named_hosts
 from launcher.values.progress import log
 from launcher.values.records import Value
 from launcher.workflows.hands_on.commands import LOST, Output, pass_on, start, stop, words_of
-from launcher.workflows.hands_on.place import Folder, HostChoice, enter, grouped, hosts_of, named
+from launcher.workflows.hands_on.place import Folder, HostChoice, enter, grouped, hosts_of
 
 STRAGGLING = 3.0  # seconds for which an answer waits for the other hosts'
 GOODBYE = 10.0  # seconds that interpreters get to exit by themselves
@@ -86,7 +87,7 @@ class Repl:
                 given += self._hand_out(on_answer)
                 if self.ended:
                     break
-                log.info("Still running on %s. Ctrl-C interrupts.", named(self._waiting))
+                log.info("Still running on %s. Ctrl-C interrupts.", named_hosts(self._waiting))
                 failed_at = None
         return given + self._hand_out(on_answer)
 

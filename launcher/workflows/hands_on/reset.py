@@ -5,9 +5,10 @@ from typing import Any
 
 from launcher.adapters.conversation import ask
 from launcher.adapters.stack import PulumiStack
+from launcher.values.phrases import counted, named_hosts
 from launcher.values.progress import log, phase
 from launcher.values.records import Value
-from launcher.workflows.hands_on.place import HostChoice, greet, hosts_of, named
+from launcher.workflows.hands_on.place import HostChoice, greet, hosts_of
 
 
 class Holder(Value, frozen=True, kw_only=True):
@@ -30,7 +31,7 @@ class ResetPlan(Value, frozen=True, kw_only=True):
         return [holder for holder in self.holders if not holder.ours]
 
     def steps(self) -> list[str]:
-        planned = [f"ask, then cancel run {self.run} as `tpus kill` does"] * bool(self.run)
+        planned = [f"ask, then cancel run {self.run} as `tpus kill` does"] if self.run else []
         for each in self.holders:
             asking = "" if each.ours else "ask, then "
             planned.append(f"{asking}end process {each.pid} of {each.user} on host {each.host}: {each.command}")
@@ -61,7 +62,7 @@ def plan(stack: PulumiStack, hosts: HostChoice = None) -> ResetPlan:
         jobs = fleet.all("Listing processes", lambda link: link.call("inspect"), chosen)
     unseen = tuple(host for host, answer in answers.items() if not answer["everyone"])
     if unseen:
-        log.warning("sudo does not work on %s, so other users' processes cannot be seen there.", named(unseen))
+        log.warning("sudo does not work on %s, so other users' processes cannot be seen there.", named_hosts(unseen))
     return ResetPlan(holders=_holders(answers), run=next((j["run"] for j in jobs if "run" in j), None), unseen=unseen)
 
 
@@ -78,7 +79,7 @@ def reset(
         return ResetResult(ended=(), left=planned.holders, spared=planned.run)
     doomed: Sequence[Holder] = planned.holders
     if (count := len(planned.foreign)) and not confirm(
-        f"End the {count} process{'es' * (count > 1)} that the launcher did not start?"
+        f"End the {counted(count, 'process', 'processes')} that the launcher did not start?"
     ):
         doomed = [holder for holder in planned.holders if holder.ours]
     if planned.run:  # killed behind its watcher's back, it would count as a crash, and might be restarted

@@ -16,12 +16,12 @@ from launcher.adapters.stack import PulumiStack
 from launcher.adapters.tree import Tree, cache_file
 from launcher.host import transfer, wire
 from launcher.host.files import read_json, write_json
-from launcher.values import units
 from launcher.values.options import Options, check, with_defaults
+from launcher.values.phrases import files_of_size, named_hosts
 from launcher.values.records import Value
 from launcher.workflows import sources
 from launcher.workflows.hands_on.copy import LISTING_TIMEOUT, Progress, Tally
-from launcher.workflows.hands_on.place import HostChoice, greet, grouped, hosts_of, named
+from launcher.workflows.hands_on.place import HostChoice, greet, grouped, hosts_of
 
 FOLDER = "~/synced"
 
@@ -43,9 +43,10 @@ class SyncResult(Value, frozen=True, kw_only=True):
     def steps(self) -> list[str]:
         lines = []
         for (sent, size, removed), hosts in grouped({h.host: (h.sent, h.bytes, h.removed) for h in self.hosts}).items():
-            amount = f"{sent:,} file{'s' * (sent != 1)} ({units.size(size)})"
-            lines += [f"send {amount} from {self.root} to {self.folder} on {named(hosts)}"] * bool(sent)
-            lines += [f"remove {path} on {named(hosts)}" for path in removed]
+            where = named_hosts(hosts)
+            if sent:
+                lines.append(f"send {files_of_size(sent, size)} from {self.root} to {self.folder} on {where}")
+            lines += [f"remove {path} on {where}" for path in removed]
         return [*lines, f"make {self.folder} the folder in which exec, repl and debug run"]
 
 

@@ -14,6 +14,7 @@ from launcher.adapters.store import open_store
 from launcher.adapters.updates import with_config
 from launcher.values.contract import Cluster, MachineState
 from launcher.values.errors import StackNotUp, UsageError
+from launcher.values.phrases import named_hosts
 from launcher.values.progress import log
 from launcher.values.project import NAME
 from launcher.values.settings import Settings
@@ -160,7 +161,7 @@ def _preempt_steps(stack: PulumiStack, hosts: Sequence[int] | None, notice: floa
     chosen = [index for index in alive if hosts is None or index in hosts]
     if not chosen:
         raise StackNotUp(f"No such host of {stack.name} is running. Bring them back with: tpus up -s {stack.name}")
-    names = f"host{'s' * (len(chosen) > 1)} {', '.join(map(str, chosen))}"
+    names = named_hosts(chosen)
 
     def warn() -> None:
         pod.give_notice(chosen)

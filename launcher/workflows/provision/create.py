@@ -17,13 +17,14 @@ from launcher.pure.limits import limits
 from launcher.values.config import ComputeConfig, parse
 from launcher.values.contract import LEASE_VARIABLE, Cluster, Lease, MachineState, Observed
 from launcher.values.errors import LauncherError, Released, StackNotUp, Unavailable, UsageError
+from launcher.values.phrases import counted
 from launcher.values.progress import log, phase
 from launcher.values.units import per_hour
 from launcher.workflows.provision.steps import Step, compute_config, describe, perform, running_job
 
 
 def report(cluster: Cluster) -> None:
-    hosts = f"{len(cluster.hosts)} host{'s' * (len(cluster.hosts) != 1)}"
+    hosts = counted(len(cluster.hosts), "host")
     where = f"{cluster.accelerator} in {cluster.zone}" if cluster.zone else "on this computer"
     log.info("%s is up: %s, %s, at %s.", cluster.stack, hosts, where, per_hour(cluster.price.hourly))
     for line in limits(cluster, time.time()):
@@ -115,7 +116,7 @@ def up_steps(stack: PulumiStack, settings: dict[str, Any], state: State, lease: 
     if cluster := state.cluster:
         yield Step("note in the bucket when the present machines billed", partial(_catch_up, cluster))
     if config.kind == "local":
-        hosts = f"{config.hosts} local host{'s' * (config.hosts != 1)}"
+        hosts = counted(config.hosts, "local host")
         text = f"run pulumi up for {hosts}, at {per_hour(config.price().hourly)}"
         yield Step(text, partial(updates.up, env), f"Starting {hosts}")
         return

@@ -5,7 +5,6 @@ import pytest
 from launcher.values.errors import UsageError
 from launcher.workflows.hands_on.access import forwarding
 from launcher.workflows.hands_on.debug import PythonCommand, parse
-from launcher.workflows.hands_on.place import named
 from launcher.workflows.hands_on.repl import statements
 
 
@@ -63,7 +62,3 @@ def test_forwardings():
     for wrong in ("", "x", "0", "80:70000", "80:host", "-oProxyCommand=x"):
         with pytest.raises(UsageError):
             forwarding(wrong)
-
-
-def test_hosts_are_named_in_spans():
-    assert (named([2]), named([7, 0, 1, 2])) == ("host 2", "hosts 0-2, 7")
