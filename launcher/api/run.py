@@ -8,13 +8,12 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TextIO
 
-from launcher.api.options import StrPath
+from launcher.api.options import StrPath, strings
 from launcher.values.errors import LauncherError
 from launcher.values.project import Project
 from launcher.values.reports import CostReport, Health, RunReport
 from launcher.workflows import cancel, checkpoints, collect, follow, logs
 from launcher.workflows.checkpoints import Saved, Shelf
-from launcher.workflows.connect import choose_hosts
 from launcher.workflows.current import Session, find_run
 from launcher.workflows.follow import Result
 from launcher.workflows.reports import cost, health, runs
@@ -79,10 +78,9 @@ class Run:
         self, *patterns: str, into: StrPath | None = None, host: int | None = None, attempt: int | None = None
     ) -> list[Path]:
         """Fetch the files that match, by default all outputs, into collected/NAME."""
+        patterns = strings("patterns", patterns)
         with self._open() as session:
-            count = max((each.started.hosts for each in session.history.attempts), default=0)
-            hosts = None if host is None else choose_hosts(host, count)
-            return collect.collect(session, patterns, None if into is None else Path(into), attempt, hosts)
+            return collect.collect(session, patterns, None if into is None else Path(into), attempt, host)
 
     def health(self) -> Health:
         with self._open() as session:

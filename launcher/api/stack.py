@@ -1,5 +1,6 @@
 """The handle on one stack."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,12 +8,25 @@ from typing import Self, TextIO, Unpack
 
 from launcher.adapters.forward import Forward
 from launcher.adapters.stack import PulumiStack
-from launcher.api.options import Command, JobOptions, PackageOptions, StrPath, TrainOptions, options_of, words
+from launcher.api.options import (
+    Command,
+    JobOptions,
+    PackageOptions,
+    Strings,
+    StrPath,
+    TrainOptions,
+    options_of,
+    strings,
+    typed,
+    variables,
+    words,
+)
 from launcher.api.run import Run, checked, showing
 from launcher.pure import parameters
-from launcher.values.contract import Cluster
+from launcher.values.contract import Cluster, HostChoice
 from launcher.values.errors import LauncherError, UsageError
 from launcher.values.experiments import Rehearsal, SweepResult
+from launcher.values.options import check_from_run
 from launcher.values.project import Project
 from launcher.values.reports import CostReport, RunCost
 from launcher.workflows import collect, follow, launch, lifetime, plan, preflight, provision, secrets, setup, verify
@@ -21,7 +35,6 @@ from launcher.workflows.current import find_run
 from launcher.workflows.experiments import rehearse, sweep_plan
 from launcher.workflows.experiments.sweep import Sweep
 from launcher.workflows.hands_on import access, commands, copy, repl, reset, sync
-from launcher.workflows.hands_on.place import HostChoice
 from launcher.workflows.reports import cost, runs
 
 
@@ -58,14 +71,12 @@ class Stack:
     def start(self) -> None:
         provision.start(self._stack)
 
-    def scale(
-        self, accelerator: str, *, hosts: int | None = None, zones: Sequence[str] = (), stop: bool = False
-    ) -> None:
-        provision.scale(self._stack, accelerator, hosts, zones, stop)
+    def scale(self, accelerator: str, *, hosts: int | None = None, zones: Strings = (), stop: bool = False) -> None:
+        provision.scale(self._stack, accelerator, hosts, strings("zones", zones), stop)
 
-    def preempt(self, hosts: Sequence[int] | None = None, *, notice: float = 0) -> None:
+    def preempt(self, hosts: HostChoice = None, *, notice: float = 0) -> None:
         """For a local stack."""
-        provision.preempt(self._stack, hosts, notice)
+        provision.preempt(self._stack, hosts, typed("notice", notice, float))
 
     def cluster(self) -> Cluster:
         """What the last `up` made: hosts, bucket and price."""
@@ -82,7 +93,9 @@ class Stack:
         return preflight.preflight(self._project, self._stack)
 
     def setup(self, *, from_run: str | None = None, **options: Unpack[PackageOptions]) -> setup.SetupResult:
-        return setup.setup(self._stack, options_of((), options, PackageOptions), from_run)
+        chosen = options_of((), options, PackageOptions)
+        check_from_run(from_run, chosen)
+        return setup.setup(self._stack, chosen, from_run)
 
     def verify(self, **options: Unpack[PackageOptions]) -> list[verify.Check]:
         """It raises if a check fails."""
@@ -102,7 +115,7 @@ class Stack:
 
     def train(
         self,
-        command: Command = (),
+        command: Command | None = None,
         *,
         detach: bool = False,
         check: bool = True,
@@ -146,7 +159,7 @@ class Stack:
 
     def sweep(
         self,
-        command: Command = (),
+        command: Command | None = None,
         *,
         grid: Mapping[str, Sequence[object]] | None = None,
         sets: Sequence[Mapping[str, object]] = (),
@@ -154,22 +167,25 @@ class Stack:
         **options: Unpack[JobOptions],
     ) -> SweepResult:
         """A run for each of `sets` with each combination in `grid`, on temporary copies. See the result's `ok`."""
-        combined = parameters.combine(sets, list((grid or {}).items()))
-        return Sweep(sweep_plan.plan(self._stack, combined, copies, options_of(command, options, JobOptions))).run()
+        axes = typed("grid", grid or {}, dict[str, object])
+        combined = parameters.combine(typed("sets", sets, list[dict[str, object]]), list(axes.items()))
+        chosen = options_of(command, options, JobOptions)
+        return Sweep(sweep_plan.plan(self._stack, combined, typed("copies", copies, int), chosen)).run()
 
     def rehearse(
         self,
-        command: Command = (),
+        command: Command | None = None,
         *,
         hosts: int | None = None,
         notice: float = 0,
-        compare: Sequence[str] = (),
-        ignore: Sequence[str] = (),
+        compare: Strings = (),
+        ignore: Strings = (),
         **options: Unpack[JobOptions],
     ) -> Rehearsal:
         """Run it unbroken and preempted, on a temporary copy of this local stack. See the result's `ok`."""
         chosen = options_of(command, options, JobOptions)
-        return rehearse.rehearse(rehearse.plan(self._stack, chosen, hosts, notice, compare, ignore))
+        patterns = strings("compare", compare), strings("ignore", ignore)
+        return rehearse.rehearse(rehearse.plan(self._stack, chosen, hosts, typed("notice", notice, float), *patterns))
 
     # Hands on
 
@@ -177,17 +193,17 @@ class Stack:
         self, command: Command, *, hosts: HostChoice = None, env: Mapping[str, str] | None = None, check: bool = True
     ) -> commands.ExecResult:
         """Run a command in the job's environment. With `check` it raises unless every host exits 0."""
-        result = commands.execute(self._stack, words(command), hosts=hosts, env=env)
+        result = commands.execute(self._stack, words(command), hosts=hosts, env=variables(env))
         if check and result.exit_code:
             said = next(host.stderr for host in result.hosts if host.code != 0)[-2000:].strip()
             raise LauncherError(f"The command failed on {'; '.join(result.failures())}.\n{said}".strip())
         return result
 
     def upload(self, source: StrPath, target: str = "", *, hosts: HostChoice = None) -> copy.CopyResult:
-        return copy.upload(self._stack, [Path(source)], target, hosts=hosts)
+        return copy.upload(self._stack, [source], os.fspath(target), hosts=hosts)
 
     def download(self, source: str, target: StrPath = ".", *, hosts: HostChoice = None) -> copy.CopyResult:
-        result = copy.download(self._stack, [source], Path(target), hosts=hosts)
+        result = copy.download(self._stack, [os.fspath(source)], target, hosts=hosts)
         if result.missing:
             raise LauncherError(" ".join(result.missing))
         return result

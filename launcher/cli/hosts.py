@@ -78,15 +78,13 @@ def setup(
       tpus setup --pip wandb --python 3.13
       tpus setup --from-run my-run
     """
-    from launcher.values.errors import UsageError
-    from launcher.values.options import Options
+    from launcher.values.options import Options, check_from_run
     from launcher.workflows import setup as setting_up
 
     options = Options(
         command=tuple(command or ()), pip=tuple(pip or ()), python=python, jax=jax, sync=sync, max_sync_mb=max_sync_mb
     )
-    if from_run and options != Options():
-        raise UsageError("--from-run restores that run's packages exactly. Leave the other options out.")
+    check_from_run(from_run, options)
     if dry_run:
         return print_plan(setting_up.plan(open_stack(stack), options, from_run).steps())
     done = setting_up.setup(open_stack(stack), options, from_run)

@@ -149,16 +149,11 @@ def preempt(
     Example:
       tpus preempt -s local --notice 30
     """
-    from launcher.values.errors import UsageError
     from launcher.values.units import parse_duration
     from launcher.workflows import provision
 
-    try:
-        hosts = None if host is None or host.lower() == "all" else [int(word) for word in host.split(",")]
-    except ValueError:
-        raise UsageError(f"--host takes a number, several as 0,2, or all, and not {host!r}.") from None
     seconds = parse_duration(notice)
     if dry_run:
-        print_plan(provision.plan_preempt(open_stack(stack), hosts, seconds))
+        print_plan(provision.plan_preempt(open_stack(stack), host, seconds))
     else:
-        provision.preempt(open_stack(stack), hosts, seconds)
+        provision.preempt(open_stack(stack), host, seconds)

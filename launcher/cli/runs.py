@@ -92,9 +92,11 @@ def watch(
     from launcher.cli import following
     from launcher.pure.announce import intention
     from launcher.workflows import follow
+    from launcher.workflows.connect import choose_hosts
     from launcher.workflows.current import is_steady
 
     with open_run(stack, name) as session, following.terminate_as_interrupt():
+        choose_hosts(host, len(session.site.cluster.hosts))
         if dry_run:
             return print_plan([intention(session.history, session.watcher.next_action())])
         session.site.stack()
@@ -154,13 +156,10 @@ def collect(
     """
     from launcher.values.project import Project
     from launcher.workflows import collect as collecting
-    from launcher.workflows.connect import choose_hosts
 
     session, patterns = collecting.run_and_patterns(Project.find(), stack, words or [])
     with session:
-        count = max((each.started.hosts for each in session.history.attempts), default=0)
-        hosts = None if host is None else choose_hosts(host, count)
         if dry_run:
-            return print_plan(collecting.plan(session, patterns, into, attempt, hosts).steps())
-        written = collecting.collect(session, patterns, into, attempt, hosts)
+            return print_plan(collecting.plan(session, patterns, into, attempt, host).steps())
+        written = collecting.collect(session, patterns, into, attempt, host)
     return print_json(written) if as_json else print(*written, sep="\n")

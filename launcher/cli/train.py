@@ -1,16 +1,27 @@
 """The `train` command."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from launcher.cli.options import Command, DryRun, Hosts, Jax, Json, MaxSync, Pip, Python, StackName, Sync, open_stack
 from launcher.cli.output import note, print_json, print_plan
 
+if TYPE_CHECKING:
+    from launcher.workflows.launch import LaunchPlan
+
 
 def _option(flag: str, metavar: str, text: str, **more: Any) -> Any:
     return typer.Option(flag, metavar=metavar, help=text, show_default=False, **more)
+
+
+def _host_count(plan: "LaunchPlan") -> int:
+    if not plan.options.up:
+        return len(plan.stack.cluster().hosts)
+    from launcher.workflows.provision.steps import compute_config
+
+    return compute_config(plan.stack, plan.stack.settings()).hosts
 
 
 def train(
@@ -64,7 +75,6 @@ def train(
 
     if detach and down:
         raise UsageError("--down needs this command to stay and tear down. Leave --detach out, or use maxHours.")
-    choose_hosts(host, 1 << 12)
     options = Options(
         command=tuple(command or ()),
         name=name,
@@ -89,6 +99,8 @@ def train(
         notify=tuple(notify or ()),
     )
     plan = launch.plan(open_stack(stack), options)
+    if host is not None:
+        choose_hosts(host, _host_count(plan))
     if dry_run:
         return print_plan(plan.steps())
     with following.terminate_as_interrupt():

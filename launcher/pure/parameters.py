@@ -7,7 +7,7 @@ import json
 import math
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from launcher.values.errors import UsageError, suggestion
@@ -49,8 +49,9 @@ def combine(sets: Sequence[Mapping[str, object]], axes: Sequence[tuple[str, Sequ
     """Each of the sets with every combination of the axes' values."""
     if not (sets or axes):
         raise UsageError("There are no parameters. Give --param lr=1e-3,3e-4, or --from FILE.")
-    if empty := next((name for name, values in axes if isinstance(values, str) or not values), None):
-        raise UsageError(f"The parameter {empty} needs a list of one or more values.")
+    for name, values in axes:
+        if isinstance(values, str | bytes) or not isinstance(values, Collection) or len(values) == 0:
+            raise UsageError(f"The parameter {name} needs a list of one or more values.")
     count = max(1, len(sets)) * math.prod(len(values) for _, values in axes)
     if count > MOST_SETS:
         raise UsageError(f"That is {count:,} parameter sets, and a sweep takes {MOST_SETS:,}. Split it.")

@@ -7,11 +7,10 @@ from launcher.values import catalog, hardware
 from launcher.values.catalog import Shape
 from launcher.values.contract import Kind, Price
 from launcher.values.errors import UsageError
-from launcher.values.naming import check_stack_name
+from launcher.values.naming import SECRET_NAME, check_stack_name
 from launcher.values.records import Value
 from launcher.values.settings import Settings, refuse
 
-SECRET_NAME = r"[A-Za-z_][A-Za-z0-9_]{0,254}"  # both a variable's name and an id in Secret Manager
 LONGEST_LEASE = 120 * 24  # hours; Compute Engine's bound on a termination time
 
 _EVERY = ("accelerator", "spot", "maxHours", "idleMinutes", "hourlyRate")

@@ -1,5 +1,6 @@
 """The `cluster` output that joins a stack to the launcher, and what the cloud says of it now."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Literal
 
@@ -7,6 +8,7 @@ from launcher.values.records import Record, Value
 
 Kind = Literal["local", "tpu", "gpu"]
 ReleaseCause = Literal["destroy", "stop", "deadline", "idle", "budget"]
+HostChoice = str | int | Sequence[int] | None  # "all", a number, or several
 LEASE_VARIABLE = "LAUNCHER_LEASE"  # tells the Pulumi program that it may only bring back this lease's machines
 
 

@@ -10,6 +10,7 @@ STACK_LABEL = "tpu-stacks-stack"
 LEASE_LABEL = "tpu-stacks-lease"
 ACCELERATOR_LABEL = "tpu-stacks-accelerator"
 WORKER_TAG = "tpu-stacks-worker"  # the network tag that the firewall's rules name
+SECRET_NAME = r"[A-Za-z_][A-Za-z0-9_]{0,254}"  # both a variable's name and an id in Secret Manager
 
 # GCP allows 63 characters. The rest is for the prefix, the owner and a host's number.
 LONGEST_STACK = 40

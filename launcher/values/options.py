@@ -2,13 +2,14 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from launcher.values.errors import UsageError, suggestion
+from launcher.values.naming import SECRET_NAME
 from launcher.values.records import Value
 from launcher.values.run import check_name
 
@@ -110,10 +111,22 @@ def parse_env(pairs: Iterable[str]) -> dict[str, str]:
     return env
 
 
+def check_passable(words: Sequence[str], env: Mapping[str, str]) -> None:
+    """Refuse what no program can be started with."""
+    if not all(map(_VARIABLE.fullmatch, env)):
+        raise UsageError("A name in --env is not a variable's name. Use letters, digits and underscores.")
+    if any("\0" in text for text in (*words, *env.values())):
+        raise UsageError("The command or a variable holds a NUL byte, which no program can be given. Remove it.")
+
+
+def check_from_run(from_run: str | None, options: Options) -> None:
+    if from_run and options != Options():
+        raise UsageError("--from-run restores that run's packages exactly. Leave the other options out.")
+
+
 def check(options: Options) -> Options:
+    check_passable(options.words, options.env)
     for name in options.env:
-        if not _VARIABLE.fullmatch(name):
-            raise UsageError("A name in --env is not a variable's name. Use letters, digits and underscores.")
         if name.startswith("LAUNCHER_"):
             raise UsageError(f"{name} is reserved for the launcher. Choose a name that does not start with LAUNCHER_.")
         if _CREDENTIAL.search(name.upper()) and not _TOKENIZER_TOKEN.search(name.upper()):
@@ -121,9 +134,13 @@ def check(options: Options) -> Options:
                 f"{name} looks like a credential, and --env values are stored with the run."
                 f" Run `tpus secrets set {name}`, then pass --secret {name}."
             )
-    for flag, names in (("--secret", options.secrets), ("--notify", options.notify)):
-        if not all(re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,254}", name) for name in names):
-            raise UsageError(f"{flag} takes the name of a secret, not its value. Store one with: tpus secrets set NAME")
+    notify = [name.replace("-", "_") for name in options.notify]  # no job gets these, so any id in Secret Manager does
+    for flag, names in (("--secret", options.secrets), ("--notify", notify)):
+        if not all(re.fullmatch(SECRET_NAME, name) for name in names):
+            raise UsageError(
+                f"{flag} takes the name of a secret, in letters, digits and _, not its value. "
+                "Store one with: tpus secrets set NAME"
+            )
     if any(re.search(r"://[^/\s@]*(:[^/\s@$]|[^/\s@$]{20})[^/\s@]*@", requirement) for requirement in options.pip):
         raise UsageError("A URL in --pip holds a credential, and would be stored with the run. Use a local path to it.")
     if options.name and options.resume and options.name != options.resume:
@@ -133,8 +150,6 @@ def check(options: Options) -> Options:
             check_name(run)
     if options.words and not options.words[0].strip():
         raise UsageError("The command is empty. Give one after --, or none for the built-in trainer.")
-    if any("\0" in text for text in (*options.words, *options.env.values())):
-        raise UsageError("The command or a variable holds a NUL byte, which no program can be given. Remove it.")
     if options.resume_arg is not None:
         try:
             shlex.split(options.resume_arg)

@@ -17,6 +17,7 @@ from launcher.values.errors import LauncherError, UsageError
 from launcher.values.phrases import counted, files_of_size, shortened
 from launcher.values.progress import log, phase
 from launcher.values.project import Project
+from launcher.workflows.connect import choose_hosts
 from launcher.workflows.current import Session, find_run
 from launcher.workflows.logs import choose_attempt
 
@@ -53,20 +54,21 @@ def plan(
     patterns: Sequence[str] = (),
     into: Path | None = None,
     attempt: int | None = None,
-    hosts: Sequence[int] | None = None,
+    hosts: str | int | None = None,
 ) -> CollectPlan:
     """Patterns match in the output folder and among the working folder's new files. None means all outputs."""
     for pattern in patterns:
         if pattern.startswith(("/", "~")) or ".." in pattern.split("/"):
             raise UsageError(f"{pattern} is outside the job's folders. Give a relative pattern, or use tpus copy.")
     attempts = [choose_attempt(session, attempt)] if attempt else session.history.attempts
+    chosen = choose_hosts(hosts, max((each.started.hosts for each in session.history.attempts), default=0))
     found: dict[tuple[str, str], dict[int, Item]] = defaultdict(dict)
     for each in attempts:  # a later attempt's file replaces an earlier one's
         for kind in ("evidence", "work", "outputs") if patterns else ("outputs",):
             prefix = f"{session.journal.keys.attempt(each.number)}{kind}/host-"
             for item in session.store.items(prefix.removesuffix("host-")):
                 host, _, name = item.key.removeprefix(prefix).partition("/")
-                wanted = host.isdecimal() and (hosts is None or int(host) in hosts)
+                wanted = host.isdecimal() and int(host) in chosen
                 if wanted and (not patterns or matches_any(name, patterns)):
                     found[name, kind][int(host)] = item
     clashes = {name for name, kind in found if kind != "outputs" and (name, "outputs") in found}
@@ -131,7 +133,7 @@ def collect(
     patterns: Sequence[str] = (),
     into: Path | None = None,
     attempt: int | None = None,
-    hosts: Sequence[int] | None = None,
+    hosts: str | int | None = None,
 ) -> list[Path]:
     """Raises if a pattern matches nothing, after fetching what the others match."""
     refresh(session, patterns)

@@ -6,8 +6,9 @@ import re
 from launcher.adapters import pointers
 from launcher.adapters.stack import PulumiStack
 from launcher.adapters.vault import FolderVault, Secret, Vault
-from launcher.values.config import SECRET_NAME, ComputeConfig
+from launcher.values.config import ComputeConfig
 from launcher.values.errors import UsageError, suggestion
+from launcher.values.naming import SECRET_NAME
 from launcher.values.project import Project
 
 LARGEST = 64 << 10  # bytes; Secret Manager's limit

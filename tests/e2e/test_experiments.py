@@ -96,7 +96,8 @@ def test_a_rehearsal_finds_state_that_the_checkpoint_lacks(rig):
     assert (result["differences"], leftovers(rig)) == (["result.txt: the contents differ"], [])
 
 
-def test_a_rehearsal_passes_a_trainer_that_resumes(rig):
+def test_a_rehearsal_passes_a_trainer_that_resumes_and_needs_no_local_stack(rig):
+    (rig.root / "stacks/Pulumi.local.yaml").unlink()
     text = rig.tpus("rehearse", "--no-jax", "--", "bash", "trainer.sh", "preempted", "fixed").stdout
     assert "yes. Preempted after step 2, it went on with step 3, from checkpoint 2." in text
     assert "yes. The same in both runs: the loss, result.txt." in text

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from launcher import Stack
 from launcher.adapters.machines import sshd
 from launcher.adapters.machines.local import Pod
 from tests.support import dap
@@ -369,3 +370,13 @@ class TestReset:
         assert len(running(rig, "9007")) == 2
         assert rig.json("reset", "--yes")["cancelled"] == "live"
         assert rig.json("status")["run"]["state"] == "cancelled" and not running(rig, "9007")
+
+
+def test_the_api_keeps_a_paths_last_slash_and_dot(rig, tmp_path):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/a.pt").write_text("weights")
+    with rig.active():
+        stack = Stack("local", project=rig.root)
+        stack.upload(f"{tmp_path}/folder/.", "~/slashes/", hosts=0)
+        stack.download("~/slashes/a.pt", f"{tmp_path}/out/", hosts=0)
+    assert (tmp_path / "out/a.pt").read_text() == "weights"

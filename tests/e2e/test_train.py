@@ -59,6 +59,12 @@ def test_hosts_stop_each_other_with_no_launcher_alive(rig):
     assert rig.tpus("wait", check=False).returncode == 137
 
 
+@pytest.mark.parametrize("words", [("--host", "9"), ("--host", "x"), ("--up", "--host", "2")])
+def test_a_host_that_the_stack_lacks_is_refused(rig, words):
+    refused = rig.tpus("train", "-s", "local", *words, "--", "true", check=False)
+    assert (refused.returncode, "from 0 to 1," in refused.stderr) == (2, True)
+
+
 def test_a_missing_program_is_named(rig):
     done = rig.tpus("train", "--", "pyhton", "x.py", check=False)
     assert (done.returncode, "cannot run pyhton" in done.stderr) == (127, True)
@@ -83,6 +89,7 @@ def test_ctrl_c_detaches_and_the_run_can_be_seen_refused_over_and_killed(rig):
 
     busy = rig.tpus("train", "--", "true", check=False)
     assert (busy.returncode, "busy with run long" in busy.stderr) == (1, True)
+    assert "from 0 to 1," in rig.tpus("watch", "--host", "9", check=False).stderr
     assert rig.tpus("wait", "--timeout", "0.1", check=False).returncode == 124
     run = wait_for(lambda: (found := rig.json("status")["run"])["step"] == 7 and found)
     assert (run["name"], run["state"], run["last_watched"] is not None) == ("long", "running", True)

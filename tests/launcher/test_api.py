@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from launcher import LauncherError, Stack, UsageError
+from launcher import LauncherError, Run, Stack, UsageError
 from launcher.api.options import TrainOptions, options_of
 from launcher.values.options import Options
 from launcher.workflows import lifetime, provision
+from launcher.workflows.experiments import rehearse
 from tests.support.rig import CHECKOUT
 
 
@@ -92,3 +93,37 @@ def test_a_wrong_option_is_refused_before_anything_is_made(world, given, words):
 def test_importing_the_package_loads_nothing_else():
     code = "import sys; before = set(sys.modules); import launcher; print(*set(sys.modules) - before)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["launcher"]
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda stack: stack.train(5), "A command is"),
+        (lambda stack: stack.exec(None), "no command"),
+        (lambda stack: stack.exec("x", env={"N": 1}), "env has the wrong type"),
+        (lambda stack: stack.sweep("echo {lr}", grid={"lr": 0.1}), "lr needs a list"),
+        (lambda stack: stack.sweep("echo {lr}", grid=[0.1]), "grid has the wrong type"),
+        (lambda stack: stack.sweep("echo {lr}", sets={"lr": 0.1}), "sets has the wrong type"),
+        (lambda stack: stack.sweep("echo {lr}", grid={"lr": [1]}, copies="2"), "copies has the wrong type"),
+        (lambda stack: stack.rehearse("true", ignore=[1]), "ignore has the wrong type"),
+        (lambda stack: stack.setup(from_run="old", pip="wandb"), "Leave the other options out"),
+        (lambda stack: Run("any", project=CHECKOUT).collect(["*.pt"]), "patterns has the wrong type"),
+    ],
+)
+def test_a_wrong_argument_is_named(world, call, words):
+    with pytest.raises(UsageError, match=words):
+        call(world.stack)
+
+
+def test_no_command_means_the_built_in_trainer():
+    assert options_of(None, {}, TrainOptions) == Options()
+
+
+def test_one_string_is_one_pattern_or_zone(world, monkeypatch):
+    zones = []
+    monkeypatch.setattr(rehearse, "plan", lambda _stack, _options, _hosts, _notice, *patterns: patterns)
+    monkeypatch.setattr(rehearse, "rehearse", lambda plan: plan)
+    monkeypatch.setattr(provision, "scale", lambda _stack, _accelerator, _hosts, given, _stop: zones.extend(given))
+    assert world.stack.rehearse("true", compare="*.pt", ignore="*.txt") == (("*.pt",), ("*.txt",))
+    world.stack.scale("v4-8", zones="us-central2-b")
+    assert zones == ["us-central2-b"]

@@ -36,6 +36,13 @@ from launcher.workflows.reports import books
 POLL = 0.02  # seconds between looks for the moment to preempt
 
 
+class _PlainLocal(PulumiStack):
+    """Stands in for a local stack that has no config."""
+
+    def settings(self) -> dict[str, Any]:
+        return {"config": {f"{NAME}:accelerator": "local"}}
+
+
 @dataclass(frozen=True)
 class RehearsalPlan:
     stack: PulumiStack
@@ -67,8 +74,8 @@ def plan(
     ignore: Sequence[str] = (),
 ) -> RehearsalPlan:
     """`stack` only lends its settings, and need not exist. `options.name` begins the two runs' names."""
-    plain: dict[str, Any] = {"config": {f"{NAME}:accelerator": "local"}}
-    settings = stack.settings() if stack.config_file.exists() else plain
+    lender = stack if stack.settings()["config"] else _PlainLocal(stack.project, stack.reference, stack.backend)
+    settings = lender.settings()
     if compute_config(stack, settings).kind != "local":
         raise UsageError(f"A rehearsal runs on this computer, and {stack.name} is in the cloud. Leave -s out.")
     if options.resume or options.down or options.max_cost or options.start_at:
@@ -76,7 +83,7 @@ def plan(
     changes = {"hourlyRate": None, "maxHours": None, "idleMinutes": f"{copies.IDLE_MINUTES:g}"}
     settings = copies.settings_for(stack, settings, changes | ({} if hosts is None else {"hosts": str(hosts)}))
     tag = os.urandom(2).hex()
-    base, name = launch.plan(stack, msgspec.structs.replace(options, name=None, up=True)), options.name
+    base, name = launch.plan(lender, msgspec.structs.replace(options, name=None, up=True)), options.name
 
     def run(ending: str) -> LaunchPlan:
         own = {"name": f"{name or f'rehearsal-{tag}'}-{ending}", "up": False, "notify": (), "collect": tuple(compare)}

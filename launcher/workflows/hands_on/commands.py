@@ -1,7 +1,6 @@
 """`exec`: a command on the hosts, in the job's environment."""
 
 import os
-import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -12,11 +11,13 @@ from launcher.adapters.stack import PulumiStack
 from launcher.host import wire
 from launcher.host.layout import HOST_FOLDER
 from launcher.host.text import pack
+from launcher.values.contract import HostChoice
 from launcher.values.errors import UsageError
+from launcher.values.options import check_passable
 from launcher.values.phrases import command_line, named_hosts
 from launcher.values.progress import log
 from launcher.values.records import Value
-from launcher.workflows.hands_on.place import Entered, Folder, HostChoice, enter, grouped, hosts_of
+from launcher.workflows.hands_on.place import Entered, Folder, enter, grouped, hosts_of
 
 LOST = 255  # the exit status where a host's own is unknown, as with ssh
 CAPTURED = 1 << 20  # bytes at the end of each stream
@@ -54,14 +55,16 @@ def words_of(command: str | Sequence[str], env: Mapping[str, str] | None = None)
     words = [command] if isinstance(command, str) else list(command)
     if not words or not words[0].strip():
         raise UsageError("There is no command. Give one after --, as in: tpus exec -- nvidia-smi")
-    if any("\0" in text for text in (*words, *(env or {}).values())):
-        raise UsageError("The command or a variable holds a NUL byte, which no program can be given. Remove it.")
+    check_passable(words, {})
+    check_env(env)
+    return words
+
+
+def check_env(env: Mapping[str, str] | None) -> None:
+    check_passable((), env or {})
     for name in env or ():
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise UsageError("A name in --env is not a variable's name. Use letters, digits and underscores.")
         if name.startswith("LAUNCHER_HOST_") or name == "LAUNCHER_COORDINATOR":
             raise UsageError(f"{name} is set by the launcher. Leave it out of --env.")
-    return words
 
 
 def plan(

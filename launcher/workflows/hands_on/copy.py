@@ -12,10 +12,11 @@ from launcher.adapters.link import Link, Refused
 from launcher.adapters.stack import PulumiStack
 from launcher.host import transfer, wire
 from launcher.host.errors import HostError
+from launcher.values.contract import HostChoice
 from launcher.values.errors import LauncherError, UsageError
 from launcher.values.phrases import files_of_size, named_hosts, shortened
 from launcher.values.records import Value
-from launcher.workflows.hands_on.place import Folder, HostChoice, check_folder, greet, grouped, hosts_of
+from launcher.workflows.hands_on.place import Folder, check_folder, greet, grouped, hosts_of
 
 LISTING_TIMEOUT = 900.0
 Progress = Callable[[int, int], object]  # bytes done, and bytes in all
@@ -73,7 +74,7 @@ def _joined(root: str, names: Sequence[str]) -> tuple[str, ...]:
 
 def upload(
     stack: PulumiStack,
-    sources: Sequence[str | Path],
+    sources: Sequence[str | os.PathLike[str]],
     target: str = "",
     *,
     hosts: HostChoice = None,
@@ -127,7 +128,7 @@ def upload(
 def download(
     stack: PulumiStack,
     sources: Sequence[str],
-    target: str | Path = ".",
+    target: str | os.PathLike[str] = ".",
     *,
     hosts: HostChoice = None,
     folder: Folder | None = None,

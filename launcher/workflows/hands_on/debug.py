@@ -12,13 +12,14 @@ from launcher.adapters.forward import LOOPBACK, Forward
 from launcher.adapters.link import Link
 from launcher.adapters.stack import PulumiStack
 from launcher.host.text import pack
+from launcher.values.contract import HostChoice
 from launcher.values.errors import UsageError
 from launcher.values.phrases import named_hosts
 from launcher.values.progress import log, phase
 from launcher.values.records import Value
 from launcher.workflows.hands_on.access import check_port
-from launcher.workflows.hands_on.commands import ExecResult, Output, see_through, start, words_of
-from launcher.workflows.hands_on.place import Folder, HostChoice, enter, hosts_of
+from launcher.workflows.hands_on.commands import ExecResult, Output, check_env, see_through, start, words_of
+from launcher.workflows.hands_on.place import Folder, enter, hosts_of
 from launcher.workflows.hands_on.sync import synced_root
 
 DEBUGPY = "1.8.23"
@@ -45,7 +46,10 @@ def parse(command: str | Sequence[str]) -> PythonCommand:
         unquoted = re.sub(r"""'[^']*'|"[^"$`]*\"""", "", words[0])
         if re.search(r"""[|&;<>$`*?()'"\n]""", unquoted):
             raise UsageError(f"debug cannot run a shell line. {ADVICE}")
-        words = shlex.split(words[0])
+        try:
+            words = shlex.split(words[0])
+        except ValueError as error:
+            raise UsageError(f"The command cannot be split into words: {error}. {ADVICE}") from error
     options: list[str] = []
     if words and re.fullmatch(r"\w+=.*", words[0], re.S):
         raise UsageError(f"Set variables with --env NAME=VALUE. {ADVICE}")
@@ -90,7 +94,7 @@ def debug(
     They start only once the debuggers have attached, so that they do not time out waiting.
     """
     python, cluster = parse(command), stack.cluster()
-    words_of("python", env)
+    check_env(env)
     chosen = hosts_of(cluster, hosts, [0])
     for offset in range(len(chosen)) if port is not None else ():
         check_port((port or 0) + offset)

@@ -1,7 +1,7 @@
 """Which hosts a hands-on command uses, and which folder on them."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -9,7 +9,7 @@ from launcher.adapters.conversation import ask
 from launcher.adapters.fleet import Fleet, FleetError
 from launcher.adapters.link import Link
 from launcher.host.text import pack
-from launcher.values.contract import Cluster
+from launcher.values.contract import Cluster, HostChoice
 from launcher.values.errors import UsageError, suggestion
 from launcher.values.phrases import named_hosts
 from launcher.values.progress import log, phase
@@ -17,13 +17,12 @@ from launcher.values.units import duration
 from launcher.workflows.connect import choose_hosts, connect
 
 Folder = Literal["run", "synced", "home"]
-HostChoice = str | int | Sequence[int] | None  # "all", a number, or several
 FOLDERS = ("run", "synced", "home")
 ENTER_TIMEOUT = 600.0  # the project's own packages may have to be built
 
 
 def hosts_of(cluster: Cluster, choice: HostChoice, default: list[int] | None = None) -> list[int]:
-    if not (choice is None or isinstance(choice, str | int)):
+    if isinstance(choice, Iterable) and not isinstance(choice, str):
         choice = ",".join(map(str, choice))
     return choose_hosts(choice, len(cluster.hosts), default)
 

@@ -12,11 +12,12 @@ from typing import Self
 from launcher.adapters.conversation import Crowd
 from launcher.adapters.stack import PulumiStack
 from launcher.host import wire
+from launcher.values.contract import HostChoice
 from launcher.values.phrases import named_hosts
 from launcher.values.progress import log
 from launcher.values.records import Value
-from launcher.workflows.hands_on.commands import LOST, Output, pass_on, start, stop, words_of
-from launcher.workflows.hands_on.place import Folder, HostChoice, enter, grouped, hosts_of
+from launcher.workflows.hands_on.commands import LOST, Output, check_env, pass_on, start, stop
+from launcher.workflows.hands_on.place import Folder, enter, grouped, hosts_of
 
 STRAGGLING = 3.0  # seconds for which an answer waits for the other hosts'
 GOODBYE = 10.0  # seconds that interpreters get to exit by themselves
@@ -41,7 +42,7 @@ class Repl:
         env: Mapping[str, str] | None = None,
         on_output: Output = lambda *_: None,
     ) -> None:
-        words_of("python", env)
+        check_env(env)
         cluster = stack.cluster()
         self.hosts, self._show, self._crowd = hosts_of(cluster, hosts), on_output, Crowd()
         self._entered = enter(cluster, self.hosts, folder)

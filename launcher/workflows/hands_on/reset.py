@@ -5,10 +5,11 @@ from typing import Any
 
 from launcher.adapters.conversation import ask
 from launcher.adapters.stack import PulumiStack
+from launcher.values.contract import HostChoice
 from launcher.values.phrases import counted, named_hosts
 from launcher.values.progress import log, phase
 from launcher.values.records import Value
-from launcher.workflows.hands_on.place import HostChoice, greet, hosts_of
+from launcher.workflows.hands_on.place import greet, hosts_of
 
 
 class Holder(Value, frozen=True, kw_only=True):

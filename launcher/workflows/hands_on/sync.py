@@ -16,12 +16,13 @@ from launcher.adapters.stack import PulumiStack
 from launcher.adapters.tree import Tree, cache_file
 from launcher.host import transfer, wire
 from launcher.host.files import read_json, write_json
+from launcher.values.contract import HostChoice
 from launcher.values.options import Options, check, with_defaults
 from launcher.values.phrases import files_of_size, named_hosts
 from launcher.values.records import Value
 from launcher.workflows import sources
 from launcher.workflows.hands_on.copy import LISTING_TIMEOUT, Progress, Tally
-from launcher.workflows.hands_on.place import HostChoice, greet, grouped, hosts_of
+from launcher.workflows.hands_on.place import greet, grouped, hosts_of
 
 FOLDER = "~/synced"
 

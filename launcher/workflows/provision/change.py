@@ -12,7 +12,7 @@ from launcher.adapters.machines.local import Pod
 from launcher.adapters.stack import PulumiStack
 from launcher.adapters.store import open_store
 from launcher.adapters.updates import with_config
-from launcher.values.contract import Cluster, MachineState
+from launcher.values.contract import Cluster, HostChoice, MachineState
 from launcher.values.errors import StackNotUp, UsageError
 from launcher.values.phrases import named_hosts
 from launcher.values.progress import log
@@ -149,16 +149,16 @@ def scale(
     return cluster
 
 
-def _preempt_steps(stack: PulumiStack, hosts: Sequence[int] | None, notice: float) -> Iterator[Step]:
+def _preempt_steps(stack: PulumiStack, hosts: HostChoice, notice: float) -> Iterator[Step]:
+    from launcher.workflows.hands_on.place import hosts_of
+
     cluster = stack.cluster()
     if cluster.kind != "local":
         raise UsageError(f"Only a local stack can be preempted on purpose, and {stack.name} is {cluster.accelerator}.")
     pod = Pod(Path(cluster.name))
     observed = pod.observe()
     alive = [index for index, host in enumerate(pod.hosts()) if host.is_running()]
-    if beyond := [index for index in hosts or () if not 0 <= index < len(cluster.hosts)]:
-        raise UsageError(f"There is no host {beyond[0]}. The hosts are 0 to {len(cluster.hosts) - 1}.")
-    chosen = [index for index in alive if hosts is None or index in hosts]
+    chosen = [index for index in hosts_of(cluster, hosts) if index in alive]
     if not chosen:
         raise StackNotUp(f"No such host of {stack.name} is running. Bring them back with: tpus up -s {stack.name}")
     names = named_hosts(chosen)
@@ -176,10 +176,10 @@ def _preempt_steps(stack: PulumiStack, hosts: Sequence[int] | None, notice: floa
     yield Step(f"kill every process of {names}, and erase the disks", take)
 
 
-def plan_preempt(stack: PulumiStack, hosts: Sequence[int] | None = None, notice: float = 0) -> list[str]:
+def plan_preempt(stack: PulumiStack, hosts: HostChoice = None, notice: float = 0) -> list[str]:
     return describe(_preempt_steps(stack, hosts, notice))
 
 
-def preempt(stack: PulumiStack, hosts: Sequence[int] | None = None, notice: float = 0) -> None:
+def preempt(stack: PulumiStack, hosts: HostChoice = None, notice: float = 0) -> None:
     """Do to a local stack what Google does to a spot pod. `hosts` None means all."""
     perform(_preempt_steps(stack, hosts, notice))

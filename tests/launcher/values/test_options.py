@@ -24,6 +24,7 @@ def test_names_that_only_resemble_credentials_pass():
     [
         ({"notify": ("https://hooks.example/hunter2",)}, "not its value"),
         ({"secrets": ("A=hunter2",)}, "not its value"),
+        ({"secrets": ("a-b",)}, "letters, digits and _"),
         ({"pip": ("git+https://me:hunter2@example.com/x",)}, "holds a credential"),
         ({"env": {"LAUNCHER_RUN": "x"}}, "reserved"),
         ({"env": {"A B": "x"}}, "not a variable's name"),

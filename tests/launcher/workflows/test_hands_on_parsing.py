@@ -48,7 +48,9 @@ def test_a_python_command_is_taken_apart(command, expected):
     assert parse(command) == PythonCommand(*expected)
 
 
-@pytest.mark.parametrize("command", [[], "python", "python -m", "python a.py | tee b", "A=1 python a.py", "python 'a"])
+@pytest.mark.parametrize(
+    "command", [[], "python", "python -m", "python a.py | tee b", "A=1 python a.py", "python 'a", "a.py\\", '"a\\"']
+)
 def test_other_commands_cannot_be_debugged(command):
     with pytest.raises(UsageError, match="one Python command"):
         parse(command)
