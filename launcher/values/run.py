@@ -143,6 +143,7 @@ class Finished(_Event, frozen=True, kw_only=True):
     detail: str = ""
     code: int | None = None
     release: bool = False  # the machines are to be given up
+    cause: ReleaseCause | None = None  # the release or limit that ended the run
 
 
 class Closing(_Event, frozen=True, kw_only=True):

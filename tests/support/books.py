@@ -45,16 +45,22 @@ class Story(History):
             events.Started, at, attempt=len(self.attempts) + 1, resume_step=resume, budget_stop=None, **place
         )
 
-    def end(self, until, verdict, steps=None, noticed=None, detail=""):
+    def end(self, until, verdict, steps=None, noticed=None, detail="", cause=None):
         reported = {"progress": progress(*steps), "progress_host": 0} if steps else {}
         return self.then(
-            events.Ended, noticed or until, verdict=Verdict(verdict), until=until, detail=detail, **reported
+            events.Ended,
+            noticed or until,
+            verdict=Verdict(verdict),
+            until=until,
+            detail=detail,
+            cause=cause,
+            **reported,
         )
 
     def close(self, at, release=False, after=0):
         last = self.stint.last_end
-        verdict, detail = (last.verdict, last.detail) if last else (Verdict.CANCELLED, "")
-        self.then(events.Finished, at, verdict=verdict, detail=detail, release=release)
+        verdict, detail, cause = (last.verdict, last.detail, last.cause) if last else (Verdict.CANCELLED, "", None)
+        self.then(events.Finished, at, verdict=verdict, detail=detail, cause=cause, release=release)
         return self.then(events.Closed, at + after, released=release)
 
 

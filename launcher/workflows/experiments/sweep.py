@@ -19,7 +19,6 @@ from launcher.adapters.store import open_store
 from launcher.pure import billing, cost
 from launcher.pure.announce import outcome
 from launcher.pure.history import History
-from launcher.pure.recovery import released
 from launcher.values.contract import Price
 from launcher.values.errors import LauncherError, Unavailable
 from launcher.values.experiments import SweepResult, TrialResult
@@ -36,8 +35,6 @@ from launcher.workflows.reports import books
 POLL = 0.1  # seconds
 RETRY = 10.0  # seconds, after the bucket gave no answer
 LEAST_SHARE = 0.25  # of a first share; less is not worth setting machines up for
-OUT_OF_MONEY = released("budget").detail
-GIVEN_UP = {released(cause).detail for cause in ("destroy", "stop", "idle", "deadline")}
 
 
 @dataclass
@@ -130,7 +127,7 @@ class Sweep:
         run, history = trial.plan.run, self._history(trial)
         opened = bool(history.events) and history.spec != trial.plan.earlier
         finished = history.stint.finished if opened else None
-        short = finished and finished.detail == OUT_OF_MONEY and checkpoints.latest(self.store, run)[0]
+        short = finished and finished.cause == "budget" and checkpoints.latest(self.store, run)[0]
         copy.work, self.penniless = None, False
         if finished is None:  # the copy may be at fault, as when there is no quota for it
             copy.retired = True
@@ -142,7 +139,7 @@ class Sweep:
         log.info("Run %s %s", run, outcome(finished.verdict, finished.detail))
         if (budget := history.spec.budget) and budget.live:
             self.rates[budget.live[0]] = budget.live[1]
-        copy.retired = finished.detail in GIVEN_UP
+        copy.retired = finished.cause not in (None, "budget")
         if copy.retired:  # new machines would undo the user's `down`, or outlast maxHours
             self.reasons |= {each.plan.run: finished.detail for each in self.queue}
         if short:

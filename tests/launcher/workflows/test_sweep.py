@@ -16,7 +16,7 @@ from tests.support.books import Story, store_all, tick
 
 @pytest.fixture
 def world(tmp_path, monkeypatch):
-    """`world.outcome(plan)` gives a run's verdict, detail and dollars, or None if it gets no machines."""
+    """`world.outcome(plan)` gives a run's verdict, cause and dollars, or None if it gets no machines."""
     (tmp_path / "stacks").mkdir()
     (tmp_path / "Pulumi.yaml").write_text("name: tpu-stacks\n")
     (tmp_path / "stacks/Pulumi.local.yaml").write_text("config: {accelerator: local, hourlyRate: 3600}")
@@ -27,9 +27,9 @@ def world(tmp_path, monkeypatch):
         made.shares.append(plan.options.max_cost)
         made.up.add(plan.stack.name)
         if outcome := made.outcome(plan):
-            verdict, detail, usd = outcome
+            verdict, cause, usd = outcome
             on = samples.cluster(hourly=3600, stack=plan.stack.name, lease=Lease(id=plan.run, opened=0))
-            story = Story(on, 0, plan.run).start(0).end(usd, verdict, detail=detail).close(usd)
+            story = Story(on, 0, plan.run).start(0).end(usd, verdict, cause=cause).close(usd)
             store_all(store, story, [tick(on, 0, 1, "created"), tick(on, usd, 0, "destroy")])
         return SimpleNamespace(done=True, error="no quota")
 
@@ -53,21 +53,21 @@ def states(result):
 
 
 def test_what_a_run_leaves_goes_to_those_that_wait(world):
-    world.outcome = lambda _: ("succeeded", "", 4)
+    world.outcome = lambda _: ("succeeded", None, 4)
     result = world.sweep(copies=2, max_cost=40)
     assert world.shares == pytest.approx([10, 10, 16, 16])
     assert (result.ok, result.total_usd, world.up, world.copies) == (True, pytest.approx(16), set(), set())
 
 
 def test_no_run_starts_once_the_budget_is_used_up(world):
-    world.outcome = lambda plan: ("over budget", released("budget").detail, plan.options.max_cost + 9)
+    world.outcome = lambda plan: ("over budget", "budget", plan.options.max_cost + 9)
     result = world.sweep(max_cost=40)
     assert (states(result), result.ok) == (["over budget"] * 3 + ["not started"], False)
     assert result.runs[-1].detail == "the budget was used up"
 
 
 def test_a_copy_that_gets_no_machines_leaves_its_run_to_the_others(world):
-    world.outcome = lambda plan: None if plan.stack.name.endswith("-2") else ("succeeded", "", 1)
+    world.outcome = lambda plan: None if plan.stack.name.endswith("-2") else ("succeeded", None, 1)
     assert (states(world.sweep(copies=2)), world.up) == (["succeeded"] * 4, set())
 
 
@@ -78,12 +78,12 @@ def test_with_no_machines_at_all_it_says_why(world):
 
 @pytest.mark.parametrize("cause", ["destroy", "deadline"])
 def test_machines_that_were_given_up_are_not_brought_back_for_the_next_run(world, cause):
-    world.outcome = lambda _: (released(cause).verdict, released(cause).detail, 1)
+    world.outcome = lambda _: (released(cause).verdict, cause, 1)
     assert states(world.sweep())[1:] == ["not started"] * 3
 
 
 def test_a_teardown_that_fails_is_an_error_and_spares_no_other_copy(world):
-    world.outcome, world.stuck = lambda _: ("succeeded", "", 1), "-1"
+    world.outcome, world.stuck = lambda _: ("succeeded", None, 1), "-1"
     with pytest.raises(LauncherError, match=r"-1 may still be billing: no answer\n  Run: tpus down -s local-s"):
         world.sweep(copies=3)
     assert len(world.up) == 1 and world.copies == world.up
