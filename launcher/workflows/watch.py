@@ -286,7 +286,14 @@ class Watcher:
     def _finish(self, finish: Finish) -> None:
         spec = self.stint.spec
         release = spec.down or finish.cause == "budget"
-        self.record(events.Finished, verdict=finish.verdict, detail=finish.detail, code=finish.code, release=release)
+        self.record(
+            events.Finished,
+            verdict=finish.verdict,
+            detail=finish.detail,
+            code=finish.code,
+            release=release,
+            cause=finish.cause,
+        )
 
     def _close(self) -> None:
         stint, cluster, run = self.stint, self.site.cluster, self.journal.run
