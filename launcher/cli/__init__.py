@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 # They import workflows inside the functions, so that a command loads only what it uses.
 COMMANDS = {
     "prepare": ("init", "preflight", "plan"),
-    "cloud": ("catalog", "secrets"),
+    "catalog": ("catalog",),
+    "secrets": ("secrets",),
     "machines": ("up", "down", "list", "scale", "stop", "start", "preempt"),
     "hosts": ("status", "setup", "verify"),
     "train": ("train",),

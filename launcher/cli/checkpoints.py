@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.meter import meter
 from launcher.cli.options import DryRun, Json, RunName, StackName
 from launcher.cli.output import note, print_json, print_plan, print_table, printable
+from launcher.cli.progress_bar import progress_bar
 from launcher.values import units
 from launcher.values.errors import LauncherError
 
@@ -107,7 +107,7 @@ def upload(
     plan = workflow.plan_upload(_shelf(stack, name, new=True), folder, step, replace)
     if dry_run:
         return print_plan(plan.steps())
-    with meter("Uploading") as progress:
+    with progress_bar("Uploading") as progress:
         saved = workflow.upload(plan, progress)
     if as_json:
         return print_json(saved)
@@ -135,7 +135,7 @@ def download(
     plan = workflow.plan_download(_shelf(stack, name), step, into)
     if dry_run:
         return print_plan(plan.steps())
-    with meter("Downloading") as progress:
+    with progress_bar("Downloading") as progress:
         folder = workflow.download(plan, progress)
     if as_json:
         return print_json({"run": plan.shelf.run, "step": plan.checkpoint.step, "folder": folder})

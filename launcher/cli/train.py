@@ -19,7 +19,7 @@ def _option(flag: str, metavar: str, text: str, **more: Any) -> Any:
 def _host_count(plan: "LaunchPlan") -> int:
     if not plan.options.up:
         return len(plan.stack.cluster().hosts)
-    from launcher.workflows.provision.steps import compute_config
+    from launcher.workflows.provision.config import compute_config
 
     return compute_config(plan.stack, plan.stack.settings()).hosts
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.meter import meter
 from launcher.cli.options import DryRun, Hosts, In, Json, MaxSync, StackName, open_stack
 from launcher.cli.output import note, print_json, print_plan, printable
+from launcher.cli.progress_bar import progress_bar
 from launcher.values.errors import LauncherError, UsageError
 from launcher.values.phrases import files_of_size, named_hosts, shortened
 
@@ -41,7 +41,7 @@ def copy(
             " `tpus copy FILE :PATH`, or `tpus copy :PATH FOLDER`. Choose hosts with --host."
         )
     chosen = open_stack(stack)
-    with meter("Copying") as progress:
+    with progress_bar("Copying") as progress:
         options: dict[str, Any] = {"hosts": host, "folder": folder, "on_progress": progress, "dry_run": dry_run}
         if upward:
             result = workflow.upload(chosen, sources, target[1:], **options)
@@ -80,7 +80,7 @@ def sync(
     if source and not source.is_dir():
         raise UsageError(f"{source} is not a folder. To send single files, use: tpus copy {source} :")
     chosen = open_stack(stack)
-    with meter("Syncing") as progress:
+    with progress_bar("Syncing") as progress:
         result = workflow.sync(
             chosen, source, hosts=host, delete=delete, max_sync_mb=max_sync_mb, on_progress=progress, dry_run=dry_run
         )

@@ -101,6 +101,7 @@ class Init:
 
     def _share_state(self, project: Project) -> Iterator[Step]:
         from launcher.adapters.google import checks
+        from launcher.adapters.google.state_bucket import create_state_bucket
 
         match = re.fullmatch(r"gs://([a-z0-9][-_.a-z0-9]{1,61}[a-z0-9])(/[-\w./]*)?", self.state or "", re.ASCII)
         if match is None:
@@ -129,7 +130,7 @@ class Init:
         if not gcp_project:
             raise UsageError("The state bucket needs a GCP project. Add --project PROJECT.")
         text = f"create the private, versioned bucket gs://{bucket} in {gcp_project}, unless it exists"
-        yield Step(text, partial(checks.create_state_bucket, gcp_project, bucket, region), "Creating the state bucket")
+        yield Step(text, partial(create_state_bucket, gcp_project, bucket, region), "Creating the state bucket")
         yield Step(f"name {url} as the backend in Pulumi.yaml", partial(_use_state, project, url))
 
 

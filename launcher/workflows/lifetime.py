@@ -13,7 +13,8 @@ from launcher.workflows import provision
 from launcher.workflows.cancel import cancel
 from launcher.workflows.current import Session
 from launcher.workflows.launch import Busy, LaunchPlan, start
-from launcher.workflows.provision.steps import compute_config, running_job
+from launcher.workflows.provision.config import compute_config
+from launcher.workflows.provision.job import running_job
 
 TRIES = 3  # of a teardown that Ctrl-C interrupts
 

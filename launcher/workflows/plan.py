@@ -9,7 +9,7 @@ from launcher.values.contract import Cluster
 from launcher.values.errors import LauncherError
 from launcher.values.progress import phase
 from launcher.values.records import Value
-from launcher.workflows.provision.steps import running_job
+from launcher.workflows.provision.job import running_job
 
 
 class Plan(Value, frozen=True, kw_only=True):

@@ -1,11 +1,9 @@
-"""Probes of a Google Cloud project for `preflight`, and the bucket for shared Pulumi state."""
+"""Probes of a Google Cloud project for `preflight`."""
 
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 
-from google.api_core import exceptions
 from google.auth.exceptions import GoogleAuthError
 from google.auth.transport.requests import Request
 
@@ -139,22 +137,3 @@ def tunnel_program() -> Check:
         return Check(name="gcloud", ok=True, detail=found)
     detail = "With externalIps: false, hosts are reached through gcloud's IAP tunnel."
     return Check(name="gcloud", ok=False, detail=detail, fix="Install it: https://cloud.google.com/sdk/docs/install")
-
-
-def create_state_bucket(project: str, name: str, region: str) -> bool:
-    """Make a private bucket that keeps old versions for 30 days. False if the project already has it."""
-    from google.cloud.storage import Client
-
-    with api.calling(f"create the bucket {name}"):
-        client = Client(project=project, credentials=api.storage_credentials())
-        bucket = client.bucket(name)
-        bucket.versioning_enabled = True
-        bucket.iam_configuration.uniform_bucket_level_access_enabled = True
-        bucket.iam_configuration.public_access_prevention = "enforced"
-        bucket.add_lifecycle_delete_rule(days_since_noncurrent_time=30)
-        with suppress(exceptions.Conflict):
-            client.create_bucket(bucket, location=region)
-            return True
-        if name in (own.name for own in client.list_buckets(prefix=name)):
-            return False
-    raise LauncherError(f"The bucket name {name} is taken outside project {project}. Choose another name.")

@@ -30,7 +30,7 @@ from launcher.workflows import collect, follow, launch, lifetime, provision
 from launcher.workflows.current import Session
 from launcher.workflows.experiments import copies
 from launcher.workflows.launch import LaunchPlan
-from launcher.workflows.provision.steps import compute_config
+from launcher.workflows.provision.config import compute_config
 from launcher.workflows.reports import books
 
 POLL = 0.02  # seconds between looks for the moment to preempt

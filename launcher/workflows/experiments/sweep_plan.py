@@ -24,7 +24,7 @@ from launcher.values.phrases import command_line, counted, files_of_size
 from launcher.workflows import launch
 from launcher.workflows.experiments.copies import settings_for
 from launcher.workflows.launch import LaunchPlan
-from launcher.workflows.provision.steps import compute_config
+from launcher.workflows.provision.config import compute_config
 
 MOST_COPIES = 64
 LARGEST_FILE = 4 << 20

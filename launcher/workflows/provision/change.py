@@ -11,16 +11,16 @@ from launcher.adapters.machines import machines_of
 from launcher.adapters.machines.local import Pod
 from launcher.adapters.stack import PulumiStack
 from launcher.adapters.store import open_store
-from launcher.adapters.updates import with_config
 from launcher.values.contract import Cluster, HostChoice, MachineState
 from launcher.values.errors import StackNotUp, UsageError
 from launcher.values.phrases import named_hosts
 from launcher.values.progress import log
-from launcher.values.project import NAME
 from launcher.values.settings import Settings
 from launcher.values.units import per_hour
-from launcher.workflows.provision.create import plan_up, report, up, up_steps
-from launcher.workflows.provision.steps import Step, compute_config, describe, perform, running_job, stop_job
+from launcher.workflows.provision.config import compute_config, with_changes
+from launcher.workflows.provision.create import log_up, plan_up, up, up_steps
+from launcher.workflows.provision.job import running_job, stop_job
+from launcher.workflows.provision.steps import Step, describe, perform
 
 SHAPE_KEYS = ("machineType", "gpuType", "gpuCount")  # they describe the old accelerator
 
@@ -83,7 +83,7 @@ def _start_steps(stack: PulumiStack) -> Iterator[Step]:
         machines.start()
         _account(cluster, 1.0, "started")
         billing.unpause(store, cluster.lease)
-        report(cluster)
+        log_up(cluster)
 
     price = per_hour(cluster.price.hourly)
     yield Step(f"start the stopped machines of {stack.name}, at {price}", boot, f"Starting {stack.name}")
@@ -102,10 +102,8 @@ def start(stack: PulumiStack) -> Cluster:
 def _scaled(stack: PulumiStack, changes: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
     """The settings after the changes, checked, and the keys that they drop."""
     settings = stack.settings()
-    old = Settings(settings["config"]).values
-    dropped = [key for key in SHAPE_KEYS if key in old]
-    values = {f"{NAME}:{key}": value for key, value in {**old, **changes}.items() if key not in dropped}
-    scaled = with_config(settings, values)
+    dropped = [key for key in SHAPE_KEYS if key in Settings(settings["config"])]
+    scaled = with_changes(settings, {**changes, **dict.fromkeys(dropped)})
     if (compute_config(stack, scaled).kind == "local") != (compute_config(stack, settings).kind == "local"):
         raise UsageError("A stack cannot move between this computer and the cloud. Use another stack for that.")
     return scaled, dropped

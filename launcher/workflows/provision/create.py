@@ -20,10 +20,12 @@ from launcher.values.errors import LauncherError, Released, StackNotUp, Unavaila
 from launcher.values.phrases import counted
 from launcher.values.progress import log, phase
 from launcher.values.units import per_hour
-from launcher.workflows.provision.steps import Step, compute_config, describe, perform, running_job
+from launcher.workflows.provision.config import compute_config
+from launcher.workflows.provision.job import running_job
+from launcher.workflows.provision.steps import Step, describe, perform
 
 
-def report(cluster: Cluster) -> None:
+def log_up(cluster: Cluster) -> None:
     hosts = counted(len(cluster.hosts), "host")
     where = f"{cluster.accelerator} in {cluster.zone}" if cluster.zone else "on this computer"
     log.info("%s is up: %s, %s, at %s.", cluster.stack, hosts, where, per_hour(cluster.price.hourly))
@@ -72,7 +74,7 @@ def _up(stack: PulumiStack) -> Cluster:
             _undo_empty_lease(stack, settings)
         raise
     cluster = _running(stack.cluster(fresh=True))
-    report(cluster)
+    log_up(cluster)
     return cluster
 
 

@@ -22,8 +22,9 @@ from launcher.values.contract import MachineState
 from launcher.values.errors import LauncherError, StackNotUp, UsageError
 from launcher.values.progress import log, phase
 from launcher.values.units import per_hour
+from launcher.workflows.provision.job import running_job, stop_job
 from launcher.workflows.provision.listing import known_projects, states_up
-from launcher.workflows.provision.steps import Step, describe, perform, running_job, stop_job
+from launcher.workflows.provision.steps import Step, describe, perform
 
 if TYPE_CHECKING:
     from launcher.adapters.google.inventory import Found

@@ -4,6 +4,7 @@ import pytest
 
 from launcher.adapters.gcs import GcsStore
 from launcher.adapters.google import accounts, api, checks
+from launcher.adapters.google.state_bucket import create_state_bucket
 from launcher.values.config import parse
 from launcher.values.errors import LauncherError
 
@@ -55,7 +56,7 @@ def test_only_a_variable_names_a_quota_project(tmp_path, monkeypatch, request, s
 
 
 def test_the_state_bucket_is_private_versioned_and_made_once(cloud):
-    assert [checks.create_state_bucket(cloud.project, "state", "us-central1") for _ in range(2)] == [True, False]
+    assert [create_state_bucket(cloud.project, "state", "us-central1") for _ in range(2)] == [True, False]
     bucket = cloud.storage.buckets["state"]
     assert (bucket["versioning"], bucket["iamConfiguration"]["publicAccessPrevention"]) == (
         {"enabled": True},

@@ -12,7 +12,7 @@ BAR = 20  # characters
 
 
 @contextmanager
-def meter(doing: str) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(doing: str) -> Iterator[Callable[[int, int], None]]:
     """Takes bytes done and bytes in all. A terminal gets a moving bar; a pipe gets a line every few seconds."""
     fancy, drawn = is_fancy(sys.stderr), False
     started = shown = 0.0
