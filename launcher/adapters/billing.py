@@ -59,7 +59,8 @@ def catch_up(store: Store, cluster: Cluster, observed: Observed, now: float, abo
     if last is None or observed.state is MachineState.UNKNOWN:
         return
     last = _replay(store, cluster, last, observed, now)
-    if cluster.kind == "tpu" and not observed.billing == last.share == 1:
+    billed_throughout = observed.billing == 1 and last.share == 1
+    if cluster.kind == "tpu" and not billed_throughout:
         last, about = _from_lives(store, last, now, about)
     if observed.billing == last.share:
         deadline = cluster.lease.deadline
@@ -121,7 +122,7 @@ def announce_release(store: Store, lease: Lease, now: float, cause: ReleaseCause
     """Tell watchers that the machines are given up on purpose. A destroy outranks a stop, which can be undone."""
     key = LeaseKeys(lease.id).release
     earlier = store.load(key, Release)
-    if earlier is None or earlier.cause == "stop" != cause:
+    if earlier is None or (earlier.cause == "stop" and cause != "stop"):
         store.write(key, encode(Release(at=now, cause=cause)))
 
 

@@ -6,18 +6,29 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.options import Command, DryRun, Jax, Json, MaxSync, Pip, Python, StackName, Sync, Yes, open_stack
-from launcher.cli.output import note, print_json, print_plan, print_table, printable
+from launcher.cli.options import (
+    Command,
+    DryRun,
+    Env,
+    Jax,
+    Json,
+    MaxSync,
+    Pip,
+    Python,
+    ResumeArg,
+    Secret,
+    StackName,
+    Sync,
+    Yes,
+    open_stack,
+)
+from launcher.cli.output import INTERRUPTED, note, print_json, print_plan, print_table, printable
 from launcher.values.phrases import shortened
 
 if TYPE_CHECKING:
     from launcher.values.experiments import Rehearsal, SweepResult
 
-INTERRUPTED = 130
 Name = Annotated[str | None, typer.Option(metavar="NAME", help="What the runs' names begin with.")]
-Env = Annotated[list[str] | None, typer.Option(metavar="K=V", help="A variable for the job. Stored with the run.")]
-Secret = Annotated[list[str] | None, typer.Option(metavar="NAME", help="A secret for the job's environment.")]
-ResumeArg = Annotated[str | None, typer.Option(metavar="TEXT", help="Added when resuming, with {step} filled in.")]
 
 
 def sweep(

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from launcher.cli.output import note, print_json
+from launcher.cli.output import INTERRUPTED, note, print_json
 from launcher.cli.printer import Printer
 from launcher.host.limits import SAVE_MARGIN
 from launcher.values.errors import LauncherError
@@ -16,8 +16,6 @@ from launcher.values.units import per_hour
 from launcher.workflows import cancel, follow
 from launcher.workflows.current import Session
 from launcher.workflows.logs import Piece
-
-INTERRUPTED = 130
 
 
 def printer_for(hosts: str | None) -> Callable[[Piece], None]:

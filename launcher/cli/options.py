@@ -35,6 +35,16 @@ Jax = Annotated[
     bool | None,
     typer.Option("--jax/--no-jax", help="Add JAX where the project lists no framework.", show_default=False),
 ]
+Env = Annotated[
+    list[str] | None, typer.Option("--env", metavar="K=V", help="A variable for the job. Stored with the run.")
+]
+Secret = Annotated[
+    list[str] | None, typer.Option("--secret", metavar="NAME", help="A secret for the job's environment.")
+]
+ResumeArg = Annotated[
+    str | None,
+    typer.Option("--resume-arg", metavar="TEXT", help="Added to the command when resuming, with {step} filled in."),
+]
 
 
 def open_run(stack: str | None, name: str | None) -> "Session":

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 if TYPE_CHECKING:
     from rich.status import Status
 
+INTERRUPTED = 130  # the exit status after Ctrl-C
 SPINNER_DELAY = 1.0  # seconds; quicker work is not worth the import of rich
 WORTH_A_LINE = 0.1  # seconds
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -5,8 +5,23 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from launcher.cli.options import Command, DryRun, Hosts, Jax, Json, MaxSync, Pip, Python, StackName, Sync, open_stack
-from launcher.cli.output import note, print_json, print_plan
+from launcher.cli.options import (
+    Command,
+    DryRun,
+    Env,
+    Hosts,
+    Jax,
+    Json,
+    MaxSync,
+    Pip,
+    Python,
+    ResumeArg,
+    Secret,
+    StackName,
+    Sync,
+    open_stack,
+)
+from launcher.cli.output import INTERRUPTED, note, print_json, print_plan
 
 if TYPE_CHECKING:
     from launcher.workflows.launch import LaunchPlan
@@ -30,16 +45,14 @@ def train(
     name: Annotated[str | None, _option("--name", "NAME", "The run's name. Default: the date and time.")] = None,
     resume: Annotated[str | None, _option("--resume", "NAME", "Continue a run that has ended.")] = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once the job has started.")] = False,
-    env: Annotated[list[str] | None, _option("--env", "K=V", "A variable for the job. Stored with the run.")] = None,
-    secret: Annotated[list[str] | None, _option("--secret", "NAME", "A secret for the job's environment.")] = None,
+    env: Env = None,
+    secret: Secret = None,
     sync: Sync = None,
     max_sync_mb: MaxSync = None,
     pip: Pip = None,
     python: Python = None,
     jax: Jax = None,
-    resume_arg: Annotated[
-        str | None, _option("--resume-arg", "TEXT", "Added to the command when resuming, with {step} filled in.")
-    ] = None,
+    resume_arg: ResumeArg = None,
     max_preemptions: Annotated[int | None, _option("--max-preemptions", "N", "Recoveries. Default: 50.")] = None,
     max_restarts: Annotated[int | None, _option("--max-restarts", "N", "Restarts after a crash. Default: 0.")] = None,
     max_stalls: Annotated[int | None, _option("--max-stalls", "N", "Restarts after a stall. Default: 2.")] = None,
@@ -108,7 +121,7 @@ def train(
             session = launch.start(plan)
         except KeyboardInterrupt:
             note("\nInterrupted before the job started." + ("" if down else f" See: tpus status -s {plan.stack.name}"))
-            raise typer.Exit(following.INTERRUPTED) from None
+            raise typer.Exit(INTERRUPTED) from None
         with session:
             if detach and launch.await_start(session):
                 following.leaving(session)

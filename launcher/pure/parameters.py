@@ -98,7 +98,8 @@ def _read_json(text: str, source: str) -> list[Parameters]:
             if not (each and isinstance(each, dict)):
                 line = text.count("\n", 0, position) + 1
                 raise UsageError(f'{source}, line {line}: a parameter set is an object, such as {{"lr": 1e-3}}.')
-            sets.append({k.strip(): v if isinstance(v := spelling[k], str) else _text(each[k]) for k in each})
+            as_written = {name: word for name, word in spelling.items() if isinstance(word, str)}
+            sets.append({name.strip(): _text(cell) for name, cell in (each | as_written).items()})
         position = end
     return sets
 
@@ -183,7 +184,8 @@ def _shell_line(line: str, parameters: Mapping[str, str]) -> str:
     def swap(found: re.Match[str]) -> str:
         nonlocal quote
         if found[1] and (name := variable(found[1])) in known:
-            return {"": '"${%s}"', '"': "${%s}", "'": "'\"${%s}\"'"}[quote] % name
+            expansion = "${" + name + "}"
+            return expansion if quote == '"' else f'{quote}"{expansion}"{quote}'  # single quotes close around it
         mark = found[0][-1] if quote == "'" else found[0]  # between single quotes, a backslash escapes nothing
         if mark in ("'", '"') and quote in ("", mark):
             quote = "" if quote else mark

@@ -89,3 +89,7 @@ class Observed(Value, frozen=True, kw_only=True):
     billing: float = 0.0  # the share of the machines that bills, from 0 to 1
     since: float | None = None  # when that share last changed, where the cloud tells
     changes: tuple[tuple[float, float], ...] = ()  # each VM's last start and stop: when, and the step in the share
+
+    def can_be_started(self, kind: Kind) -> bool:
+        """Whether the machines are off and still have their disks, which only a GPU VM keeps in a preemption."""
+        return self.state is MachineState.STOPPED or (self.state is MachineState.PREEMPTED and kind == "gpu")

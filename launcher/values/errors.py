@@ -25,6 +25,10 @@ class Unavailable(LauncherError):
 class NoCapacity(LauncherError):
     """No zone had the machines free. Trying later may work."""
 
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason or message  # the cloud's own words, without our advice
+
 
 class Released(LauncherError):
     """The user or a limit gave the machines up, so they must not be brought back."""

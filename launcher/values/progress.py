@@ -2,10 +2,11 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger("launcher")
+OnProgress = Callable[[int, int], object]  # bytes done, and bytes in all
 
 
 @contextmanager

@@ -142,3 +142,12 @@ class Health(Value, frozen=True, kw_only=True):
     remaining_usd: float | None  # over the ETA
     problems: tuple[str, ...]
     curve: tuple[tuple[int, str], ...]  # step and loss, each step once
+
+
+class Check(Value, frozen=True, kw_only=True):
+    """One finding of `preflight`."""
+
+    name: str
+    ok: bool
+    detail: str  # what was found, or the problem
+    fix: str = ""

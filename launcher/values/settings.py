@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 from typing import NoReturn
 
 from launcher.values.errors import UsageError, suggestion
+from launcher.values.project import NAME
 
-NAMESPACE = "tpu-stacks"
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -19,11 +19,11 @@ def refuse(key: str, problem: str) -> NoReturn:
 class Settings:
     """The project's own keys. They may carry its namespace; those of other namespaces are left out."""
 
-    def __init__(self, raw: Mapping[str, object], namespace: str = NAMESPACE) -> None:
+    def __init__(self, raw: Mapping[str, object]) -> None:
         self.values: dict[str, str] = {}
         for full_key, value in raw.items():
             space, _, key = full_key.rpartition(":")
-            if space in ("", namespace) and value is not None:
+            if space in ("", NAME) and value is not None:
                 self.values[key] = value.strip() if isinstance(value, str) else json.dumps(value)
 
     def __contains__(self, key: str) -> bool:

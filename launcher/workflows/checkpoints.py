@@ -20,7 +20,7 @@ from launcher.host.layout import RunKeys
 from launcher.host.text import object_name
 from launcher.values.errors import LauncherError, UsageError
 from launcher.values.phrases import files_of_size
-from launcher.values.progress import log
+from launcher.values.progress import OnProgress, log
 from launcher.values.project import Project
 from launcher.values.records import Value
 from launcher.values.run import check_name
@@ -28,7 +28,6 @@ from launcher.values.run import check_name
 UPLOADING = ".tpus-upload"  # in a step's folder while an upload of ours is unfinished
 LARGEST_STEP = 10**15 - 1
 THREADS = 8
-Progress = Callable[[int, int], object]  # bytes done, and bytes in all
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,7 @@ def latest(shelf: Shelf) -> Saved | None:
     return _described(shelf, complete) if complete else None
 
 
-def _in_parallel[T](work: Callable[[T], object], sizes: dict[T, int], on_progress: Progress | None) -> None:
+def _in_parallel[T](work: Callable[[T], object], sizes: dict[T, int], on_progress: OnProgress | None) -> None:
     done, total, pool = 0, sum(sizes.values()), ThreadPoolExecutor(THREADS)
     try:
         futures = {pool.submit(work, each): size for each, size in sizes.items()}
@@ -200,7 +199,7 @@ def plan_upload(shelf: Shelf, source: Path, step: int | None = None, replace: bo
     return Upload(shelf, source, step, key, files, there, later, bool(history.events))
 
 
-def upload(plan: Upload, on_progress: Progress | None = None) -> Saved:
+def upload(plan: Upload, on_progress: OnProgress | None = None) -> Saved:
     """Whatever marks a step as complete goes first and comes back last, so no reader ever takes a part for all."""
     store, key, markers = plan.shelf.store, plan.key, (ORBAX_METADATA, MARKER)
     for marker in reversed(markers):
@@ -255,7 +254,7 @@ def plan_download(shelf: Shelf, step: int | None = None, into: Path | None = Non
     return Download(shelf, chosen, items, target, default=into is None)
 
 
-def download(plan: Download, on_progress: Progress | None = None) -> Path:
+def download(plan: Download, on_progress: OnProgress | None = None) -> Path:
     """The folder appears only once it is whole."""
     store, key = plan.shelf.store, plan.checkpoint.key
     draft = plan.target.with_name(DRAFT + os.urandom(8).hex())

@@ -14,16 +14,9 @@ from launcher.adapters.stack import PulumiStack, engine_of, listed
 from launcher.values.config import BaseConfig, ComputeConfig
 from launcher.values.errors import LauncherError
 from launcher.values.project import Project
-from launcher.values.records import Value
+from launcher.values.reports import Check
 
 OLDEST_PULUMI = (3, 125)
-
-
-class Check(Value, frozen=True, kw_only=True):
-    name: str
-    ok: bool
-    detail: str  # what was found, or the problem
-    fix: str = ""
 
 
 def _check(name: str, probe: Callable[[], str]) -> Check:
@@ -101,5 +94,4 @@ def _cloud(stack: PulumiStack | None, config: ComputeConfig | BaseConfig | None,
         yield (base := _check("base", lambda: f"{config.base} is up, with {stack.base().store}"))
         if base.ok:
             yield _check("region", lambda: ", ".join(allowed_zones(config, stack.base())[0]))
-    for found in checks.run_all(gcp_project, config):
-        yield Check(name=found.name, ok=found.ok, detail=found.detail, fix=found.fix)
+    yield from checks.run_all(gcp_project, config)

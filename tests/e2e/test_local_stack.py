@@ -100,7 +100,7 @@ def test_recovery_uses_the_config_and_deadline_of_the_last_up(rig):
     after = provision.replace(rig.stack(), before)
     assert (after.lease, len(after.hosts), state_of(after)) == (before.lease, 2, MachineState.READY)
     assert history(after) == [("requested", 0), ("created", 1), ("preempted", 0), ("created", 1)]
-    assert provision.lease_is_open(rig.stack(), before.lease)
+    assert rig.stack().state().lease == before.lease
 
     rig.configure("local", hosts=2, hourlyRate=72)
     generation = machines_of(after).observe().generation
@@ -129,7 +129,7 @@ def test_limits_hold_with_no_launcher_and_the_next_up_starts_afresh(rig):
     rig.up()
     cluster, store = rig.cluster(), open_store(expired.store)
     assert (state_of(cluster), ledger.release(store, cluster.lease, time.time())) == (MachineState.READY, None)
-    assert not provision.lease_is_open(rig.stack(), expired.lease)
+    assert rig.stack().state().lease.id != expired.lease.id
 
     store.write(LeaseKeys(cluster.lease.id).order("budget"), encode(Order(at=time.time())))
     wait_for(lambda: not Path(cluster.name).exists())

@@ -74,7 +74,7 @@ def test_a_dead_tpu_is_replaced_once_in_the_zone_that_has_one(rig, cloud):
     cloud.refuse(B, "preempted", times=1)
     with pytest.raises(NoCapacity, match=f"(?s){A}.*{B}"):
         provision.replace(stack, first)
-    assert (cloud.machines, provision.lease_is_open(stack, first.lease)) == ([], True)
+    assert (cloud.machines, stack.state().lease) == ([], first.lease)
     cloud.allow(A)
     second = provision.replace(stack, first)
     assert (second.zone, second.lease, stack.cluster()) == (A, first.lease, second)

@@ -73,6 +73,15 @@ def rest(method: str, service: str, path: str, body: object = None, **query: obj
     return response.json()
 
 
+def pages(service: str, path: str, **query: object) -> Iterator[dict[str, Any]]:
+    """Every page of a list."""
+    token = None
+    while token != "":
+        page = rest("GET", service, path, pageToken=token, **query)
+        yield page
+        token = page.get("nextPageToken", "")
+
+
 def text_of(error: exceptions.GoogleAPICallError) -> str:
     """The status and Google's own words, without the request's address."""
     words = error.message.partition(": ")[2] if error.message.startswith(("GET", "P", "DELETE")) else ""

@@ -12,14 +12,7 @@ from launcher.adapters.google.errors import Failure, classify
 from launcher.values import access
 from launcher.values.config import BaseConfig, ComputeConfig
 from launcher.values.errors import LauncherError, suggestion
-from launcher.values.records import Value
-
-
-class Check(Value, frozen=True, kw_only=True):
-    name: str
-    ok: bool
-    detail: str  # what was found, or the problem
-    fix: str = ""
+from launcher.values.reports import Check
 
 
 def default_project() -> str | None:

@@ -84,9 +84,10 @@ def classify(text: str) -> Failure:
 def explained(doing: str, text: str) -> LauncherError:
     """The error to raise when Google answers `text`. `doing` reads on from 'Could not'."""
     failure = classify(text)
-    message = f"Could not {doing}: {text.rstrip('. ')}. {failure.advice}"
+    reason = f"{text.rstrip('. ')}."
+    message = f"Could not {doing}: {reason} {failure.advice}"
     if failure.try_next_zone:
-        return NoCapacity(message)
+        return NoCapacity(message, reason)
     if failure in (Failure.TRANSIENT, Failure.CREDENTIALS):
         return Unavailable(message)
     return UsageError(message) if failure is Failure.CONFIG else LauncherError(message)

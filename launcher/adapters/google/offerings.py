@@ -41,13 +41,9 @@ def tpu_zones(project: str) -> dict[str, list[str]]:
                 raise
             return []
 
-    zones: list[str] = []
-    token = None
     with api.calling("list the zones that have TPUs"):
-        while token != "":
-            page = api.rest("GET", "tpu", f"v2/projects/{project}/locations", pageToken=token)
-            zones += [location["locationId"] for location in page.get("locations", [])]
-            token = page.get("nextPageToken", "")
+        pages = api.pages("tpu", f"v2/projects/{project}/locations")
+        zones = [location["locationId"] for page in pages for location in page.get("locations", [])]
     found: dict[str, list[str]] = {}
     with ThreadPoolExecutor(10) as pool:
         for zone, names in zip(zones, pool.map(types, zones), strict=True):
@@ -59,13 +55,9 @@ def tpu_zones(project: str) -> dict[str, list[str]]:
 def gpu_zones(project: str) -> dict[str, list[str]]:
     """The zones that offer each GPU type."""
     found: dict[str, list[str]] = {}
-    token = None
     with api.calling("list the zones that have GPUs"):
-        while token != "":
-            path = f"compute/v1/projects/{project}/aggregated/acceleratorTypes"
-            page = api.rest("GET", "compute", path, pageToken=token)
+        for page in api.pages("compute", f"compute/v1/projects/{project}/aggregated/acceleratorTypes"):
             for scope, listed in page.get("items", {}).items():
                 for offered in listed.get("acceleratorTypes", []):
                     found.setdefault(offered["name"], []).append(scope.rpartition("/")[2])
-            token = page.get("nextPageToken", "")
     return found

@@ -3,7 +3,6 @@
 import datetime
 import re
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -46,9 +45,9 @@ class Sku(Value, frozen=True, kw_only=True):
     rate: float
 
 
-def live_price(accelerator: str | Shape, zone: str, spot: bool) -> Price | None:
-    """The price of the shape, or of one machine of that name. None where Google lists none or does not answer."""
-    shape = catalog.shape(accelerator) if isinstance(accelerator, str) else accelerator
+def live_price(accelerator: str, zone: str, spot: bool) -> Price | None:
+    """The price of one TPU or GPU VM. None where Google lists none or does not answer."""
+    shape = catalog.shape(accelerator)
     try:
         return listed_price(shape, zone, spot)
     except LauncherError as error:
@@ -57,7 +56,7 @@ def live_price(accelerator: str | Shape, zone: str, spot: bool) -> Price | None:
 
 
 def listed_price(shape: Shape, zone: str, spot: bool) -> Price | None:
-    """Like `live_price`, but no answer raises."""
+    """The price of the whole shape. No answer raises."""
     if shape.kind == "local":
         return None
     service = OLD_TPU_SERVICE if shape.family in ("v2", "v3", "v4") else COMPUTE_SERVICE
@@ -79,7 +78,9 @@ def _total(parts: list[tuple[str, float]], skus: list[Sku]) -> float | None:
 def _parts(shape: Shape) -> list[tuple[str, float]]:
     """The SKUs that the shape is billed by, as patterns, with how many units of each."""
     if shape.family in ("v2", "v3", "v4"):
-        pod = {"v4": ""}.get(shape.family, r"(?=.*\bPod\b)" if shape.hosts > 1 else r"(?!.*\bPod\b)")
+        pod = ""
+        if shape.family != "v4":  # v2 and v3 have one SKU that says Pod, and one that does not
+            pod = r"(?=.*\bPod\b)" if shape.hosts > 1 else r"(?!.*\bPod\b)"
         return [(rf"{_TIER}Tpu-?{shape.family}\b{pod}", shape.chips / 4)]
     if shape.kind == "tpu":
         return [(f"Tpu{shape.family}{_RUNNING}", shape.chips)]
@@ -117,7 +118,8 @@ def _skus(service: str) -> list[Sku]:
         if 0 <= time.time() - (written := kept.stat().st_mtime) < KEPT_FOR:
             return _read(kept, written)
     with api.calling("read Google's prices"):
-        skus = [sku for listed in _listed(service) if (sku := _sku(listed))]
+        pages = api.pages("cloudbilling", f"v1/services/{service}/skus", pageSize=5000)
+        skus = [sku for page in pages for listed in page.get("skus", []) if (sku := _sku(listed))]
     write_atomically(kept, msgspec.json.encode(skus))
     return skus
 
@@ -125,14 +127,6 @@ def _skus(service: str) -> list[Sku]:
 @lru_cache(maxsize=4)
 def _read(kept: Path, _written: float) -> list[Sku]:
     return msgspec.json.decode(kept.read_bytes(), type=list[Sku])
-
-
-def _listed(service: str) -> Iterator[dict[str, Any]]:
-    token = None
-    while token != "":
-        page = api.rest("GET", "cloudbilling", f"v1/services/{service}/skus", pageSize=5000, pageToken=token)
-        yield from page.get("skus", [])
-        token = page.get("nextPageToken", "")
 
 
 def _sku(listed: dict[str, Any]) -> Sku | None:

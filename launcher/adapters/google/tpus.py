@@ -43,9 +43,9 @@ def begin(method: str, path: str, body: object = None, **query: object) -> Opera
     return started
 
 
-def finish(operation: Operation, doing: str, timeout: float = OPERATION_TIMEOUT) -> None:
+def finish(operation: Operation, doing: str) -> None:
     """Wait for the operation, and raise its error."""
-    for _ in api.rounds(timeout):
+    for _ in api.rounds(OPERATION_TIMEOUT):
         if not operation.get("done"):
             with api.calling(doing):
                 operation = api.RETRY(api.rest)("GET", "tpu", f"v2/{operation['name']}")

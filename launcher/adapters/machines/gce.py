@@ -62,7 +62,13 @@ class GceMachines(Machines):
         states = self._each(lambda name: self._state(present[name]) if name in present else MachineState.PREEMPTED)
         words = ["not found" if vm is None else vm.status for vm in found]
         starts = repr([(vm.id, vm.last_start_timestamp) for vm in present.values()])
-        changes = [at for vm in present.values() for at in (vm.last_start_timestamp, vm.last_stop_timestamp)]
+        share = 1 / len(found)
+        changes = [
+            (vms.instant(at), step)
+            for vm in present.values()
+            for at, step in ((vm.last_start_timestamp, share), (vm.last_stop_timestamp, -share))
+            if at
+        ]
         settled = len(present) == len(found) and not any(word in ENDING for word in words)
         return Observed(
             state=min(states, key=GRAVITY.index),
@@ -70,8 +76,8 @@ class GceMachines(Machines):
             generation=hashlib.sha256(starts.encode()).hexdigest()[:16],
             hosts=tuple(self.cluster.hosts[i] if vm is None else _host(i, vm) for i, vm in enumerate(found)),
             billing=sum(word in vms.BILLING for word in words) / len(words),
-            since=(max(map(vms.instant, changes)) or None) if settled else None,
-            changes=tuple((vms.instant(at), (-1) ** i / len(found)) for i, at in enumerate(changes) if at and settled),
+            since=max((at for at, _ in changes), default=None) if settled else None,
+            changes=tuple(changes) if settled else (),
         )
 
     def _state(self, vm: Instance) -> MachineState:

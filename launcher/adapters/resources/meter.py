@@ -44,8 +44,7 @@ class MeterProvider(Provider):
         old, cluster = _cluster(olds), _cluster(news)
         machines = machines_of(cluster)
         observed = machines.observe()
-        kept_disks = observed.state is MachineState.PREEMPTED and cluster.kind == "gpu"
-        if (observed.state is MachineState.STOPPED or kept_disks) and not recovering():
+        if observed.can_be_started(cluster.kind) and not recovering():
             machines.start()  # `up` after `stop`, or after a limit stopped them
             observed = machines.observe()
         if old.store != cluster.store:

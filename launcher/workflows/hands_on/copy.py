@@ -2,10 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.adapters.conversation import Conversation
 from launcher.adapters.link import Link, Refused
@@ -15,11 +15,11 @@ from launcher.host.errors import HostError
 from launcher.values.contract import HostChoice
 from launcher.values.errors import LauncherError, UsageError
 from launcher.values.phrases import files_of_size, named_hosts, shortened
+from launcher.values.progress import OnProgress
 from launcher.values.records import Value
 from launcher.workflows.hands_on.place import Folder, check_folder, greet, grouped, hosts_of
 
 LISTING_TIMEOUT = 900.0
-Progress = Callable[[int, int], object]  # bytes done, and bytes in all
 
 
 class Copied(Value, frozen=True, kw_only=True):
@@ -46,12 +46,22 @@ class CopyResult(Value, frozen=True, kw_only=True):
         return [f"{a} from {sources} on host {host} to {targets}" for host, (a, sources, targets) in lines.items()]
 
 
+class _Match(NamedTuple):
+    """A file or folder on a host, as `transfer.plan_download` lists it."""
+
+    path: str
+    is_folder: bool
+    files: int
+    bytes: int
+    shown: str
+
+
 @dataclass
 class Tally:
     """Adds up what several threads move."""
 
     total: int
-    on_progress: Progress | None
+    on_progress: OnProgress | None
     done: int = 0
 
     def __post_init__(self) -> None:
@@ -79,7 +89,7 @@ def upload(
     *,
     hosts: HostChoice = None,
     folder: Folder | None = None,
-    on_progress: Progress | None = None,
+    on_progress: OnProgress | None = None,
     dry_run: bool = False,
 ) -> CopyResult:
     """A relative `target` starts at the folder in which `exec` runs. Nothing is ignored: the sources were named."""
@@ -95,7 +105,7 @@ def upload(
         trees = [list(transfer.walk(path, "")) for path in paths]
     except HostError as error:
         raise UsageError(f"Nothing was copied: {error}") from error
-    sizes = [entry[3] for tree in trees for _, entry in tree if entry[1] != "folder"]
+    sizes = [size for tree in trees for _, (_, kind, _, size, _) in tree if kind != "folder"]
     cluster = stack.cluster()
     chosen = hosts_of(cluster, hosts)
     fleet, places = greet(
@@ -107,9 +117,9 @@ def upload(
         root, names, _ = places[link.index]
         conversation = Conversation(link, "transfer.receive", root=root, names=names)
         entries = (
-            (source, ["/".join(filter(None, [name, entry[0]])), *entry[1:]])
+            (source, ["/".join(filter(None, [name, path])), *details])
             for tree, name in zip(trees, names, strict=True)
-            for source, entry in tree
+            for source, (path, *details) in tree
         )
         for block, count in transfer.blocks(entries):
             conversation.send(wire.BLOCK, block)
@@ -132,7 +142,7 @@ def download(
     *,
     hosts: HostChoice = None,
     folder: Folder | None = None,
-    on_progress: Progress | None = None,
+    on_progress: OnProgress | None = None,
     dry_run: bool = False,
 ) -> CopyResult:
     """Sources may be patterns. With several hosts, `target` is a folder that gets host-N/ for each."""
@@ -147,25 +157,27 @@ def download(
     with fleet:
         absent = grouped({host: tuple(listing["missing"]) for host, listing in listings.items() if listing["missing"]})
         missing = tuple(_readable(f"{named_hosts(hosts)}: no {shortened(paths, 3)}") for paths, hosts in absent.items())
-        found = {host: listing["found"] for host, listing in listings.items() if listing["found"]}
+        found = {
+            host: [_Match(*row) for row in listing["found"]] for host, listing in listings.items() if listing["found"]
+        }
         if not found:
             hint = "A relative path starts at the folder in which exec runs, and :~/ at the home folder."
             raise LauncherError("\n  ".join(["There is nothing to copy.", *missing]) + f"\n{hint}")
         places = {}
         for host, matches in found.items():
-            tops = [(transfer.base_name(path), is_folder) for path, is_folder, *_ in matches]
+            tops = [(transfer.base_name(match.path), match.is_folder) for match in matches]
             try:
                 places[host] = transfer.destination(tops, f"{target}/host-{host}/" if len(chosen) > 1 else target)
             except HostError as error:
                 raise UsageError(f"Nothing was copied: {error}") from error
             if len(chosen) > 1 and Path(places[host][0]).is_symlink():
                 raise UsageError(f"{places[host][0]} is a link, which leads out of {target}. Choose another target.")
-        tally = Tally(sum(match[3] for matches in found.values() for match in matches), on_progress)
+        tally = Tally(sum(match.bytes for matches in found.values() for match in matches), on_progress)
         receivers: list[transfer.Receiver] = []
 
         def fetch(link: Link) -> None:
             root, names = places[link.index]
-            wanted = [[match[0], name] for match, name in zip(found[link.index], names, strict=True)]
+            wanted = [[match.path, name] for match, name in zip(found[link.index], names, strict=True)]
             try:
                 receivers.append(receiver := transfer.Receiver(Path(root), only=names))
                 receiver.take(Conversation(link, "transfer.send", sources=wanted).received(), tally.advance)
@@ -183,10 +195,10 @@ def download(
     copied = (
         Copied(
             host=host,
-            sources=tuple(_readable(match[4]) for match in matches),
+            sources=tuple(_readable(match.shown) for match in matches),
             targets=_joined(*places[host]),
-            files=sum(match[2] for match in matches),
-            bytes=sum(match[3] for match in matches),
+            files=sum(match.files for match in matches),
+            bytes=sum(match.bytes for match in matches),
         )
         for host, matches in found.items()
     )

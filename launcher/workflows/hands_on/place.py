@@ -1,7 +1,7 @@
 """Which hosts a hands-on command uses, and which folder on them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -49,12 +49,13 @@ def grouped[T](values: Mapping[int, T]) -> dict[T, list[int]]:
 def greet(
     cluster: Cluster, hosts: list[int], doing: str, function: str, timeout: float = 60, **arguments: object
 ) -> tuple[Fleet, dict[int, Any]]:
-    """Connect, with a first call whose answer is wanted anyway. An argument `port` is true on the first host alone."""
+    """Connect, with a first call whose answer is wanted anyway."""
+    return _greet(cluster, hosts, doing, lambda link: ask(link, function, timeout, **arguments))
 
-    def first(link: Link) -> Any:
-        own = {"port": link.index == hosts[0]} if "port" in arguments else {}
-        return ask(link, function, timeout, **{**arguments, **own})
 
+def _greet(
+    cluster: Cluster, hosts: list[int], doing: str, first: Callable[[Link], Any]
+) -> tuple[Fleet, dict[int, Any]]:
     try:
         fleet, answers = connect(cluster, first, hosts=hosts)
     except FleetError as error:
@@ -62,15 +63,14 @@ def greet(
     return fleet, dict(zip(hosts, answers, strict=True))
 
 
-def _describe(place: Mapping[str, Any]) -> str:
-    """It leaves out the age, which differs a little between hosts."""
+def _describe(place: Mapping[str, Any], age: float) -> str:
     packages = "the packages of the latest setup" if place["packages"] else "no packages (add them with: tpus setup)"
     if place["kind"] == "run":
-        newer = " For the packages set up since, first run: tpus sync" * place["newer_packages"]
+        newer = " For the packages set up since, first run: tpus sync" if place["newer_packages"] else ""
         return f"{place['shown']}, the code of run {place['run']}, with its environment.{newer}"
     if place["kind"] == "synced":
-        more = f" and the variables of run {place['run']}" * bool(place["run"])
-        return f"{place['shown']}, the code synced {{age}} ago, with {packages}{more}."
+        more = f" and the variables of run {place['run']}" if place["run"] else ""
+        return f"{place['shown']}, the code synced {duration(age)} ago, with {packages}{more}."
     return f"the home folder, with {packages}."
 
 
@@ -89,11 +89,12 @@ class Entered:
         self.fleet.close()
 
     def where(self) -> list[str]:
-        groups = grouped({host: _describe(place) for host, place in self.places.items()})
-        return [
-            f"on {named_hosts(hosts)} in {text.replace('{age}', duration(self.places[hosts[0]]['age']))}"
-            for text, hosts in groups.items()
-        ]
+        """Hosts that differ only in the age of their code share a line."""
+        lines = []
+        for hosts in grouped({host: _describe(place, age=0) for host, place in self.places.items()}).values():
+            first = self.places[hosts[0]]
+            lines.append(f"on {named_hosts(hosts)} in {_describe(first, first['age'])}")
+        return lines
 
     def variables(self, host: int, given: Mapping[str, str] | None = None) -> dict[str, str]:
         """A host keeps its number when only some are chosen. The port is never that of a run."""
@@ -113,12 +114,16 @@ class Entered:
 def enter(cluster: Cluster, hosts: list[int], folder: Folder | None, look_only: bool = False) -> Entered:
     """Every chosen host gets ready, or none starts anything. `look_only` is for a dry run."""
     check_folder(folder)
-    facts = {"platform": cluster.platform, "store": cluster.store, "lease": cluster.lease.id, "port": True}
+    facts = {"platform": cluster.platform, "store": cluster.store, "lease": cluster.lease.id}
     doing = "Entering the environment"
+
+    def enter_host(link: Link) -> Any:
+        return ask(link, "place.enter", ENTER_TIMEOUT, choice=folder, port=link.index == hosts[0], **facts)
+
     if look_only:
         return Entered(cluster, *greet(cluster, hosts, doing, "place.find", choice=folder))
     with phase("Connecting", quiet=True):
-        entered = Entered(cluster, *greet(cluster, hosts, doing, "place.enter", ENTER_TIMEOUT, choice=folder, **facts))
+        entered = Entered(cluster, *_greet(cluster, hosts, doing, enter_host))
     for line in entered.where():
         log.info("Running %s", line)
     return entered

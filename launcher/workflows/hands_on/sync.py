@@ -19,9 +19,10 @@ from launcher.host.files import read_json, write_json
 from launcher.values.contract import HostChoice
 from launcher.values.options import Options, check, with_defaults
 from launcher.values.phrases import files_of_size, named_hosts
+from launcher.values.progress import OnProgress
 from launcher.values.records import Value
 from launcher.workflows import sources
-from launcher.workflows.hands_on.copy import LISTING_TIMEOUT, Progress, Tally
+from launcher.workflows.hands_on.copy import LISTING_TIMEOUT, Tally
 from launcher.workflows.hands_on.place import greet, grouped, hosts_of
 
 FOLDER = "~/synced"
@@ -102,7 +103,7 @@ def sync(
     hosts: HostChoice = None,
     delete: bool = False,
     max_sync_mb: float | None = None,
-    on_progress: Progress | None = None,
+    on_progress: OnProgress | None = None,
     dry_run: bool = False,
 ) -> SyncResult:
     """Send what `train` would. `delete` also removes what only the hosts have, unless the ignore rules cover it."""

@@ -10,13 +10,12 @@ from launcher.workflows.provision.change import (
     start,
     stop,
 )
-from launcher.workflows.provision.create import lease_is_open, plan_up, replace, up, up_base
+from launcher.workflows.provision.create import plan_up, replace, up, up_base
 from launcher.workflows.provision.destroy import down, plan_down
 from launcher.workflows.provision.listing import list_machines
 
 __all__ = [
     "down",
-    "lease_is_open",
     "list_machines",
     "plan_down",
     "plan_preempt",

@@ -73,7 +73,7 @@ def _start_steps(stack: PulumiStack) -> Iterator[Step]:
     machines, store = machines_of(cluster), open_store(cluster.store)
     machines.check_stoppable()
     observed = machines.observe()
-    lost = observed.state is MachineState.PREEMPTED and cluster.kind != "gpu"
+    lost = observed.state is MachineState.PREEMPTED and not observed.can_be_started(cluster.kind)
     if lost or ledger.release(store, cluster.lease, time.time(), final=True):
         return
 

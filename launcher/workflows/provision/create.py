@@ -114,19 +114,20 @@ def _repaired(stack: PulumiStack, settings: dict[str, Any], state: State) -> Sta
 def up_steps(stack: PulumiStack, settings: dict[str, Any], state: State, lease: Lease | None = None) -> Iterator[Step]:
     """With `lease`, this is a recovery, which may neither open a lease nor move its deadline."""
     config, updates = compute_config(stack, settings), Updates(stack, settings, state.salt)
-    env = {LEASE_VARIABLE: lease.id} if lease else {}
     if cluster := state.cluster:
         yield Step("note in the bucket when the present machines billed", partial(_catch_up, cluster))
     if config.kind == "local":
         hosts = counted(config.hosts, "local host")
         text = f"run pulumi up for {hosts}, at {per_hour(config.price().hourly)}"
+        env = {LEASE_VARIABLE: lease.id} if lease else {}
         yield Step(text, partial(updates.up, env), f"Starting {hosts}")
         return
     from launcher.workflows.provision.placement import Placement
 
     base = stack.base(config.base)
-    continues = state.lease is not None and not ledger.release(open_store(base.store), state.lease, time.time(), True)
-    yield from Placement(updates, config, base, state, continues, env, lease is not None).steps()
+    store = open_store(base.store)
+    continues = state.lease is not None and not ledger.release(store, state.lease, time.time(), final=True)
+    yield from Placement(updates, config, base, state, continues, recovering=lease).steps()
 
 
 def _catch_up(cluster: Cluster, observed: Observed | None = None) -> None:
@@ -159,18 +160,12 @@ def _running(cluster: Cluster) -> Cluster:
     """Start what is stopped, which Pulumi does not notice, and note that it bills."""
     machines = machines_of(cluster)
     observed = machines.observe()
-    if observed.state is MachineState.STOPPED or (observed.state is MachineState.PREEMPTED and cluster.kind == "gpu"):
+    if observed.can_be_started(cluster.kind):
         with phase("Starting the stopped machines"):
             machines.start()
         observed = machines.observe()
     _catch_up(cluster, observed)
     return cluster
-
-
-def lease_is_open(stack: PulumiStack, lease: Lease) -> bool:
-    """Whether the lease is still in the Pulumi state, with or without machines."""
-    current = stack.state().lease
-    return current is not None and current.id == lease.id
 
 
 def replace(stack: PulumiStack, cluster: Cluster, discarding: bool = False) -> Cluster:

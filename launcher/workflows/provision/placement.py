@@ -16,7 +16,7 @@ from launcher.adapters.updates import Updates, Watch
 from launcher.values import catalog, naming
 from launcher.values.base import Base
 from launcher.values.config import ComputeConfig
-from launcher.values.contract import MachineState
+from launcher.values.contract import LEASE_VARIABLE, Lease, MachineState
 from launcher.values.errors import LauncherError, NoCapacity, Unavailable, UsageError
 from launcher.values.progress import log, phase
 from launcher.values.units import duration, per_hour
@@ -71,8 +71,7 @@ class Placement:
     base: Base
     state: State
     lease_continues: bool
-    env: Mapping[str, str] = field(default_factory=dict)
-    recovering: bool = False
+    recovering: Lease | None = None  # the lease whose machines a watcher is bringing back
     strays: bool = field(init=False, default=False)  # something that stays is not in the state
     kept: Found | None = None  # a machine that stays, which fixes the zone
     stale: bool = False  # the state holds something that is gone or changed
@@ -150,9 +149,8 @@ class Placement:
         self.stale = True
         if self.kept is None and (lease := self.state.lease):
             with billing.bookkeeping("record the end of billing"):
-                billing.close(
-                    open_store(self.base.store), self.updates.stack.name, lease, time.time(), "replaced", True
-                )
+                store = open_store(self.base.store)
+                billing.close(store, self.updates.stack.name, lease, time.time(), "replaced", if_billing=True)
 
     def _await_kept(self) -> None:
         assert self.kept
@@ -177,7 +175,7 @@ class Placement:
                     return self._create(zone)
             except NoCapacity as error:
                 log.info("%s has no %s free.", zone, self.config.accelerator)
-                refusals.append(f"  {zone}: {str(error).removesuffix(Failure.CAPACITY.advice).partition(': ')[2]}")
+                refusals.append(f"  {zone}: {error.reason}")
         refusals += [f"  Not tried: {transfer_price(self.base, zone)}. allowCrossRegion permits it." for zone in far]
         raise NoCapacity(
             "\n".join([f"No zone had {self.config.accelerator} free.", *refusals, Failure.CAPACITY.advice])
@@ -203,7 +201,8 @@ class Placement:
         return True
 
     def _up(self, zone: str, extra: Mapping[str, str], watch: Watch | None = None) -> None:
-        self.updates.up({**self.env, "LAUNCHER_ZONE": zone, **extra}, refresh=self.stale, watch=watch)
+        env = {LEASE_VARIABLE: self.recovering.id} if self.recovering else {}
+        self.updates.up({**env, "LAUNCHER_ZONE": zone, **extra}, refresh=self.stale, watch=watch)
         self.stale = False
 
     def _create(self, zone: str) -> None:

@@ -28,6 +28,7 @@ def verbs(cloud):  # noqa: F811
         cloud.set_state(word)
         machines = [{"type": "gcp:tpu/v2Vm:V2Vm", "custom": True, "id": node.path}] * in_state
         state = State({"deployment": {"resources": [lease, *machines]}})
+        recovering = cluster.lease if recovering else None
         placement = Placement(updates, parse({"accelerator": "v4-8"}), base, state, True, recovering=recovering)
         return [step.text.split()[0] for step in placement.steps()]
 

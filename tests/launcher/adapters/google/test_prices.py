@@ -1,6 +1,6 @@
 import pytest
 
-from launcher.adapters.google.prices import live_price
+from launcher.adapters.google.prices import listed_price, live_price
 from launcher.values import catalog
 from launcher.workflows.catalog import entries, live_entries
 
@@ -19,7 +19,7 @@ def test_live_prices_pick_the_right_skus(cloud):
 
 def test_a_gpu_vm_costs_its_cards_cores_and_memory(cloud):
     two = catalog.shape("a100x4").with_hosts(2)
-    assert live_price(two, "us-central1-a", False).hourly == pytest.approx(2 * 14.694, abs=0.01)
+    assert listed_price(two, "us-central1-a", False).hourly == pytest.approx(2 * 14.694, abs=0.01)
 
 
 def test_no_sku_and_no_answer_give_no_price(cloud):
