@@ -6,17 +6,29 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.options import Command, DryRun, Jax, Json, MaxSync, Pip, Python, StackName, Sync, Yes, open_stack
-from launcher.cli.output import note, print_json, print_plan, print_table, printable
+from launcher.cli.options import (
+    Command,
+    DryRun,
+    Env,
+    Jax,
+    Json,
+    MaxSync,
+    Pip,
+    Python,
+    ResumeArg,
+    Secret,
+    StackName,
+    Sync,
+    Yes,
+    open_stack,
+)
+from launcher.cli.output import INTERRUPTED, note, print_json, print_plan, print_table, printable
+from launcher.values.phrases import shortened
 
 if TYPE_CHECKING:
     from launcher.values.experiments import Rehearsal, SweepResult
 
-INTERRUPTED = 130
 Name = Annotated[str | None, typer.Option(metavar="NAME", help="What the runs' names begin with.")]
-Env = Annotated[list[str] | None, typer.Option(metavar="K=V", help="A variable for the job. Stored with the run.")]
-Secret = Annotated[list[str] | None, typer.Option(metavar="NAME", help="A secret for the job's environment.")]
-ResumeArg = Annotated[str | None, typer.Option(metavar="TEXT", help="Added when resuming, with {step} filled in.")]
 
 
 def sweep(
@@ -111,7 +123,7 @@ def _print_sweep(result: "SweepResult") -> None:
         reasons.setdefault(each.detail, []).append(each.run)
     for reason, runs in reasons.items():
         if reason:
-            print(printable(f"{runs[0]}{f' and {len(runs) - 1} more' * (len(runs) > 1)}: {reason}"))
+            print(printable(f"{shortened(runs, 1)}: {reason}"))
     losses = {r.run: float(r.loss) for r in result.runs if r.loss and r.state == "succeeded"}
     if finite := [run for run, loss in losses.items() if math.isfinite(loss)]:
         print(f"Lowest last loss: {min(finite, key=losses.__getitem__)}")
@@ -183,6 +195,6 @@ def _print_rehearsal(result: "Rehearsal") -> None:
         *(f"  - {difference}" for difference in result.differences[:20]),
     ]
     if result.skipped:
-        lines.append(f"Not compared:  {', '.join(result.skipped[:8])}{', ...' * (len(result.skipped) > 8)}")
+        lines.append(f"Not compared:  {shortened(result.skipped, 8)}")
     lines.append(f"The runs are {result.unbroken_run} and {result.preempted_run}. See them with tpus runs, or logs.")
     print(printable("\n".join(lines)))

@@ -1,5 +1,6 @@
 """What `train`, `watch` and `wait` share: following a run to its end, and Ctrl-C."""
 
+import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from launcher.cli.output import note, print_json
+from launcher.cli.output import INTERRUPTED, note, print_json
 from launcher.cli.printer import Printer
 from launcher.host.limits import SAVE_MARGIN
 from launcher.values.errors import LauncherError
@@ -16,8 +17,6 @@ from launcher.values.units import per_hour
 from launcher.workflows import cancel, follow
 from launcher.workflows.current import Session
 from launcher.workflows.logs import Piece
-
-INTERRUPTED = 130
 
 
 def printer_for(hosts: str | None) -> Callable[[Piece], None]:
@@ -41,6 +40,18 @@ def terminate_as_interrupt() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, earlier)
+
+
+def outlive_terminal() -> None:
+    """Go on in silence if the terminal is closed. That is often a lost connection, and no wish to end the run."""
+    shown = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
+
+    def fall_silent(*_: object) -> None:
+        with Path(os.devnull).open("wb") as nowhere:
+            for descriptor in shown:
+                os.dup2(nowhere.fileno(), descriptor)
+
+    signal.signal(signal.SIGHUP, fall_silent)
 
 
 def leaving(session: Session) -> None:
@@ -100,11 +111,11 @@ def conclude(session: Session, as_json: bool = False, into: Path | None = None, 
     """Fetch what the run asked for, say how it came out, and exit with its status."""
     result, stint = follow.result(session.history), session.history.stint
     code, explanation = result.exit_code, follow.explanation(session)
-    if collecting and stint.closed and stint.spec.collect and stint.attempts:
+    if collecting and stint.to_collect:
         from launcher.workflows.collect import collect
 
         try:
-            collect(session, stint.spec.collect, into)
+            collect(session, stint.to_collect, into)
         except LauncherError as error:
             note(f"Error: {error}")
             code = code or 1

@@ -1,16 +1,42 @@
 """The `train` command."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from launcher.cli.options import Command, DryRun, Hosts, Jax, Json, MaxSync, Pip, Python, StackName, Sync, open_stack
-from launcher.cli.output import note, print_json, print_plan
+from launcher.cli.options import (
+    Command,
+    DryRun,
+    Env,
+    Hosts,
+    Jax,
+    Json,
+    MaxSync,
+    Pip,
+    Python,
+    ResumeArg,
+    Secret,
+    StackName,
+    Sync,
+    open_stack,
+)
+from launcher.cli.output import INTERRUPTED, note, print_json, print_plan
+
+if TYPE_CHECKING:
+    from launcher.workflows.launch import LaunchPlan
 
 
 def _option(flag: str, metavar: str, text: str, **more: Any) -> Any:
     return typer.Option(flag, metavar=metavar, help=text, show_default=False, **more)
+
+
+def _host_count(plan: "LaunchPlan") -> int:
+    if not plan.options.up:
+        return len((plan.cluster or plan.stack.cluster()).hosts)
+    from launcher.workflows.provision.config import compute_config
+
+    return compute_config(plan.stack, plan.stack.settings()).hosts
 
 
 def train(
@@ -19,16 +45,14 @@ def train(
     name: Annotated[str | None, _option("--name", "NAME", "The run's name. Default: the date and time.")] = None,
     resume: Annotated[str | None, _option("--resume", "NAME", "Continue a run that has ended.")] = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once the job has started.")] = False,
-    env: Annotated[list[str] | None, _option("--env", "K=V", "A variable for the job. Stored with the run.")] = None,
-    secret: Annotated[list[str] | None, _option("--secret", "NAME", "A secret for the job's environment.")] = None,
+    env: Env = None,
+    secret: Secret = None,
     sync: Sync = None,
     max_sync_mb: MaxSync = None,
     pip: Pip = None,
     python: Python = None,
     jax: Jax = None,
-    resume_arg: Annotated[
-        str | None, _option("--resume-arg", "TEXT", "Added to the command when resuming, with {step} filled in.")
-    ] = None,
+    resume_arg: ResumeArg = None,
     max_preemptions: Annotated[int | None, _option("--max-preemptions", "N", "Recoveries. Default: 50.")] = None,
     max_restarts: Annotated[int | None, _option("--max-restarts", "N", "Restarts after a crash. Default: 0.")] = None,
     max_stalls: Annotated[int | None, _option("--max-stalls", "N", "Restarts after a stall. Default: 2.")] = None,
@@ -64,7 +88,6 @@ def train(
 
     if detach and down:
         raise UsageError("--down needs this command to stay and tear down. Leave --detach out, or use maxHours.")
-    choose_hosts(host, 1 << 12)
     options = Options(
         command=tuple(command or ()),
         name=name,
@@ -89,14 +112,18 @@ def train(
         notify=tuple(notify or ()),
     )
     plan = launch.plan(open_stack(stack), options)
+    if host is not None:
+        choose_hosts(host, _host_count(plan))
     if dry_run:
         return print_plan(plan.steps())
+    if down:
+        following.outlive_terminal()
     with following.terminate_as_interrupt():
         try:
             session = launch.start(plan)
         except KeyboardInterrupt:
             note("\nInterrupted before the job started." + ("" if down else f" See: tpus status -s {plan.stack.name}"))
-            raise typer.Exit(following.INTERRUPTED) from None
+            raise typer.Exit(INTERRUPTED) from None
         with session:
             if detach and launch.await_start(session):
                 following.leaving(session)

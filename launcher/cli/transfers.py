@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.meter import meter
 from launcher.cli.options import DryRun, Hosts, In, Json, MaxSync, StackName, open_stack
 from launcher.cli.output import note, print_json, print_plan, printable
+from launcher.cli.progress_bar import progress_bar
 from launcher.values.errors import LauncherError, UsageError
-from launcher.values.units import size
+from launcher.values.phrases import files_of_size, named_hosts, shortened
 
 
 def copy(
@@ -41,7 +41,7 @@ def copy(
             " `tpus copy FILE :PATH`, or `tpus copy :PATH FOLDER`. Choose hosts with --host."
         )
     chosen = open_stack(stack)
-    with meter("Copying") as progress:
+    with progress_bar("Copying") as progress:
         options: dict[str, Any] = {"hosts": host, "folder": folder, "on_progress": progress, "dry_run": dry_run}
         if upward:
             result = workflow.upload(chosen, sources, target[1:], **options)
@@ -75,12 +75,12 @@ def sync(
       tpus sync && tpus exec -- python -m pytest
     """
     from launcher.workflows.hands_on import sync as workflow
-    from launcher.workflows.hands_on.place import grouped, named
+    from launcher.workflows.hands_on.place import grouped
 
     if source and not source.is_dir():
         raise UsageError(f"{source} is not a folder. To send single files, use: tpus copy {source} :")
     chosen = open_stack(stack)
-    with meter("Syncing") as progress:
+    with progress_bar("Syncing") as progress:
         result = workflow.sync(
             chosen, source, hosts=host, delete=delete, max_sync_mb=max_sync_mb, on_progress=progress, dry_run=dry_run
         )
@@ -89,9 +89,9 @@ def sync(
     if dry_run:
         return print_plan(result.steps())
     for (sent, count, removed), hosts in grouped({h.host: (h.sent, h.bytes, h.removed) for h in result.hosts}).items():
-        done = f"sent {sent:,} file{'s' * (sent != 1)} ({size(count)}), removed {len(removed):,}"
-        print(f"{result.folder} on {named(hosts)}: {done if sent or removed else 'already up to date'}")
+        done = f"sent {files_of_size(sent, count)}, removed {len(removed):,}"
+        print(f"{result.folder} on {named_hosts(hosts)}: {done if sent or removed else 'already up to date'}")
     for each in result.hosts:
         if each.set_aside:
-            names = ", ".join(each.set_aside[:5]) + ", ..." * (len(each.set_aside) > 5)
+            names = shortened(each.set_aside, 5)
             note(f"Warning: Host {each.host} had its own version of {names}. That is now in {each.aside_folder}.")

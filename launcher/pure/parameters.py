@@ -7,7 +7,7 @@ import json
 import math
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from launcher.values.errors import UsageError, suggestion
@@ -49,8 +49,9 @@ def combine(sets: Sequence[Mapping[str, object]], axes: Sequence[tuple[str, Sequ
     """Each of the sets with every combination of the axes' values."""
     if not (sets or axes):
         raise UsageError("There are no parameters. Give --param lr=1e-3,3e-4, or --from FILE.")
-    if empty := next((name for name, values in axes if isinstance(values, str) or not values), None):
-        raise UsageError(f"The parameter {empty} needs a list of one or more values.")
+    for name, values in axes:
+        if isinstance(values, str | bytes) or not isinstance(values, Collection) or len(values) == 0:
+            raise UsageError(f"The parameter {name} needs a list of one or more values.")
     count = max(1, len(sets)) * math.prod(len(values) for _, values in axes)
     if count > MOST_SETS:
         raise UsageError(f"That is {count:,} parameter sets, and a sweep takes {MOST_SETS:,}. Split it.")
@@ -97,7 +98,8 @@ def _read_json(text: str, source: str) -> list[Parameters]:
             if not (each and isinstance(each, dict)):
                 line = text.count("\n", 0, position) + 1
                 raise UsageError(f'{source}, line {line}: a parameter set is an object, such as {{"lr": 1e-3}}.')
-            sets.append({k.strip(): v if isinstance(v := spelling[k], str) else _text(each[k]) for k in each})
+            as_written = {name: word for name, word in spelling.items() if isinstance(word, str)}
+            sets.append({name.strip(): _text(cell) for name, cell in (each | as_written).items()})
         position = end
     return sets
 
@@ -182,7 +184,8 @@ def _shell_line(line: str, parameters: Mapping[str, str]) -> str:
     def swap(found: re.Match[str]) -> str:
         nonlocal quote
         if found[1] and (name := variable(found[1])) in known:
-            return {"": '"${%s}"', '"': "${%s}", "'": "'\"${%s}\"'"}[quote] % name
+            expansion = "${" + name + "}"
+            return expansion if quote == '"' else f'{quote}"{expansion}"{quote}'  # single quotes close around it
         mark = found[0][-1] if quote == "'" else found[0]  # between single quotes, a backslash escapes nothing
         if mark in ("'", '"') and quote in ("", mark):
             quote = "" if quote else mark

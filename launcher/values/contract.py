@@ -1,5 +1,6 @@
 """The `cluster` output that joins a stack to the launcher, and what the cloud says of it now."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Literal
 
@@ -7,6 +8,7 @@ from launcher.values.records import Record, Value
 
 Kind = Literal["local", "tpu", "gpu"]
 ReleaseCause = Literal["destroy", "stop", "deadline", "idle", "budget"]
+HostChoice = str | int | Sequence[int] | None  # "all", a number, or several
 LEASE_VARIABLE = "LAUNCHER_LEASE"  # tells the Pulumi program that it may only bring back this lease's machines
 
 
@@ -87,3 +89,7 @@ class Observed(Value, frozen=True, kw_only=True):
     billing: float = 0.0  # the share of the machines that bills, from 0 to 1
     since: float | None = None  # when that share last changed, where the cloud tells
     changes: tuple[tuple[float, float], ...] = ()  # each VM's last start and stop: when, and the step in the share
+
+    def can_be_started(self, kind: Kind) -> bool:
+        """Whether the machines are off and still have their disks, which only a GPU VM keeps in a preemption."""
+        return self.state is MachineState.STOPPED or (self.state is MachineState.PREEMPTED and kind == "gpu")

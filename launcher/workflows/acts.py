@@ -173,7 +173,8 @@ class Acts:
     def _finish(self, finish: Finish) -> None:
         spec = self.stint.spec
         release = spec.down or finish.cause == "budget"
-        self.record(events.Finished, verdict=finish.verdict, detail=finish.detail, code=finish.code, release=release)
+        told = {"verdict": finish.verdict, "detail": finish.detail, "code": finish.code, "cause": finish.cause}
+        self.record(events.Finished, **told, release=release)
 
     def _close(self) -> None:
         stint, cluster, run = self.stint, self.site.cluster, self.journal.run

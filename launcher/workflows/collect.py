@@ -13,10 +13,11 @@ from launcher.adapters.fleet import FleetError
 from launcher.adapters.link import Refused
 from launcher.host.bucket import Item
 from launcher.host.patterns import matches, matches_any
-from launcher.values import units
 from launcher.values.errors import LauncherError, UsageError
+from launcher.values.phrases import counted, files_of_size, shortened
 from launcher.values.progress import log, phase
 from launcher.values.project import Project
+from launcher.workflows.connect import choose_hosts
 from launcher.workflows.current import Session, find_run
 from launcher.workflows.logs import choose_attempt
 
@@ -30,7 +31,9 @@ class CollectPlan:
     unmatched: list[str]
 
     def steps(self) -> list[str]:
-        return [f"download {name} from {len(hosts)} hosts into {self.into}" for name, hosts in self.files.items()]
+        return [
+            f"download {name} from {counted(len(hosts), 'host')} into {self.into}" for name, hosts in self.files.items()
+        ]
 
 
 def run_and_patterns(project: Project, stack: str | None, words: Sequence[str]) -> tuple[Session, Sequence[str]]:
@@ -51,20 +54,21 @@ def plan(
     patterns: Sequence[str] = (),
     into: Path | None = None,
     attempt: int | None = None,
-    hosts: Sequence[int] | None = None,
+    hosts: str | int | None = None,
 ) -> CollectPlan:
     """Patterns match in the output folder and among the working folder's new files. None means all outputs."""
     for pattern in patterns:
         if pattern.startswith(("/", "~")) or ".." in pattern.split("/"):
             raise UsageError(f"{pattern} is outside the job's folders. Give a relative pattern, or use tpus copy.")
     attempts = [choose_attempt(session, attempt)] if attempt else session.history.attempts
+    chosen = choose_hosts(hosts, max((each.started.hosts for each in session.history.attempts), default=0))
     found: dict[tuple[str, str], dict[int, Item]] = defaultdict(dict)
     for each in attempts:  # a later attempt's file replaces an earlier one's
         for kind in ("evidence", "work", "outputs") if patterns else ("outputs",):
             prefix = f"{session.journal.keys.attempt(each.number)}{kind}/host-"
             for item in session.store.items(prefix.removesuffix("host-")):
                 host, _, name = item.key.removeprefix(prefix).partition("/")
-                wanted = host.isdecimal() and (hosts is None or int(host) in hosts)
+                wanted = host.isdecimal() and int(host) in chosen
                 if wanted and (not patterns or matches_any(name, patterns)):
                     found[name, kind][int(host)] = item
     clashes = {name for name, kind in found if kind != "outputs" and (name, "outputs") in found}
@@ -105,7 +109,7 @@ def fetch(session: Session, plan: CollectPlan) -> list[Path]:
     items = [item for hosts in plan.files.values() for item in hosts.values()]
     written = []
     with (
-        phase(f"Downloading {len(items):,} files ({units.size(sum(item.size for item in items))})"),
+        phase(f"Downloading {files_of_size(len(items), sum(item.size for item in items))}"),
         TemporaryDirectory(prefix=".tpus-", dir=plan.into) as scratch,
         ThreadPoolExecutor(8) as pool,
     ):
@@ -129,17 +133,17 @@ def collect(
     patterns: Sequence[str] = (),
     into: Path | None = None,
     attempt: int | None = None,
-    hosts: Sequence[int] | None = None,
+    hosts: str | int | None = None,
 ) -> list[Path]:
     """Raises if a pattern matches nothing, after fetching what the others match."""
     refresh(session, patterns)
     chosen = plan(session, patterns, into, attempt, hosts)
     written = fetch(session, chosen)
     if written:
-        log.info("Collected %d file%s into %s.", len(written), "s" * (len(written) > 1), chosen.into)
+        log.info("Collected %s into %s.", counted(len(written), "file"), chosen.into)
     if chosen.unmatched or not written:
         there = list(plan(session, ["*"], into, attempt, hosts).files)
-        listing = ", ".join(there[:10]) + (", ..." if len(there) > 10 else "")
+        listing = shortened(there, 10)
         advice = f"It has: {listing}. Fetch them with: tpus collect {session.name} '*'" if there else "It wrote none."
         raise LauncherError(
             f"No file of run {session.name} matches {', '.join(chosen.unmatched) or 'its outputs'}. {advice}"

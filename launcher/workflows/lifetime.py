@@ -13,7 +13,8 @@ from launcher.workflows import provision
 from launcher.workflows.cancel import cancel
 from launcher.workflows.current import Session
 from launcher.workflows.launch import Busy, LaunchPlan, start
-from launcher.workflows.provision.steps import compute_config, running_job
+from launcher.workflows.provision.config import compute_config
+from launcher.workflows.provision.job import running_job
 
 TRIES = 3  # of a teardown that Ctrl-C interrupts
 
@@ -68,7 +69,8 @@ def tear_down(stack: PulumiStack) -> None:
 @contextmanager
 def provisioned(stack: PulumiStack) -> Iterator[None]:
     """A stack that is busy with a run is refused, since leaving the block would end that run."""
-    compute_config(stack, stack.settings())
+    if compute_config(stack, stack.settings()).kind != "local":
+        stack.base()  # with none, the teardown would fail too, and hide the reason
     if run := running_job(stack):
         raise Busy(stack.name, run)
     with guaranteed(lambda: tear_down(stack)):

@@ -159,7 +159,7 @@ class StackSite:
         self.close()
         if discard and (machines := machines_of(self.cluster)).observe().generation == discard:
             machines.discard()
-        self.cluster, self.generation = provision.replace(stack, self.cluster), ""
+        self.cluster, self.generation = provision.replace(stack, self.cluster, discarding=bool(discard)), ""
 
     def stop_waiting(self) -> None:
         machines = machines_of(self.cluster)

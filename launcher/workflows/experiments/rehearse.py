@@ -1,7 +1,6 @@
 """Running a trainer twice on a temporary local stack, once unbroken and once preempted."""
 
 import os
-import shlex
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +22,7 @@ from launcher.pure.timeline import Points, points_of
 from launcher.values.errors import LauncherError, UsageError
 from launcher.values.experiments import Finding, Rehearsal
 from launcher.values.options import Options, check
+from launcher.values.phrases import command_line, counted
 from launcher.values.progress import log, phase
 from launcher.values.project import NAME
 from launcher.values.status import progress_host
@@ -30,10 +30,17 @@ from launcher.workflows import collect, follow, launch, lifetime, provision
 from launcher.workflows.current import Session
 from launcher.workflows.experiments import copies
 from launcher.workflows.launch import LaunchPlan
-from launcher.workflows.provision.steps import compute_config
+from launcher.workflows.provision.config import compute_config
 from launcher.workflows.reports import books
 
 POLL = 0.02  # seconds between looks for the moment to preempt
+
+
+class _PlainLocal(PulumiStack):
+    """Stands in for a local stack that has no config."""
+
+    def settings(self) -> dict[str, Any]:
+        return {"config": {f"{NAME}:accelerator": "local"}}
 
 
 @dataclass(frozen=True)
@@ -51,8 +58,8 @@ class RehearsalPlan:
         words, hosts = self.unbroken.command, compute_config(self.stack, self.settings).hosts
         notice = f"{self.notice:g} s of notice" if self.notice else "no notice"
         return [
-            f"start {hosts} local host{'s' * (hosts > 1)}, as the temporary stack {self.stack.name}-{self.suffix}",
-            f"run {self.unbroken.run} to its end: {words[0] if len(words) == 1 else shlex.join(words)}",
+            f"start {counted(hosts, 'local host')}, as the temporary stack {self.stack.name}-{self.suffix}",
+            f"run {self.unbroken.run} to its end: {command_line(words)}",
             f"run {self.preempted.run}, preempt it with {notice} after its first checkpoint, and recover it",
             "destroy the temporary stack, and compare the two runs' steps and files",
         ]
@@ -67,8 +74,8 @@ def plan(
     ignore: Sequence[str] = (),
 ) -> RehearsalPlan:
     """`stack` only lends its settings, and need not exist. `options.name` begins the two runs' names."""
-    plain: dict[str, Any] = {"config": {f"{NAME}:accelerator": "local"}}
-    settings = stack.settings() if stack.config_file.exists() else plain
+    lender = stack if stack.settings()["config"] else _PlainLocal(stack.project, stack.reference, stack.backend)
+    settings = lender.settings()
     if compute_config(stack, settings).kind != "local":
         raise UsageError(f"A rehearsal runs on this computer, and {stack.name} is in the cloud. Leave -s out.")
     if options.resume or options.down or options.max_cost or options.start_at:
@@ -76,7 +83,7 @@ def plan(
     changes = {"hourlyRate": None, "maxHours": None, "idleMinutes": f"{copies.IDLE_MINUTES:g}"}
     settings = copies.settings_for(stack, settings, changes | ({} if hosts is None else {"hosts": str(hosts)}))
     tag = os.urandom(2).hex()
-    base, name = launch.plan(stack, msgspec.structs.replace(options, name=None, up=True)), options.name
+    base, name = launch.plan(lender, msgspec.structs.replace(options, name=None, up=True)), options.name
 
     def run(ending: str) -> LaunchPlan:
         own = {"name": f"{name or f'rehearsal-{tag}'}-{ending}", "up": False, "notify": (), "collect": tuple(compare)}
@@ -139,10 +146,13 @@ def _moment(unbroken: Session, session: Session) -> Callable[[], bool]:
         if marks and marks.step > first:
             latest = checkpoints.latest(store, session.name)[0]
             return latest is not None and latest.step > first
-        reporter = progress_host(session.watcher.observer.hosts)
-        progress = reporter.status.progress if reporter and reporter.status else None
-        half = progress and progress.step >= (first + last) / 2 if points else time.time() > live.started.at + half_time
-        return bool(half) and (not saves or _has_saved(store, session.name))
+        if points:
+            reporter = progress_host(session.watcher.observer.hosts)
+            progress = reporter.status.progress if reporter and reporter.status else None
+            half_way = progress is not None and progress.step >= (first + last) / 2
+        else:
+            half_way = time.time() > live.started.at + half_time
+        return half_way and (not saves or _has_saved(store, session.name))
 
     return has_come
 

@@ -1,8 +1,6 @@
 """`exec`: a command on the hosts, in the job's environment."""
 
 import os
-import re
-import shlex
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -13,10 +11,13 @@ from launcher.adapters.stack import PulumiStack
 from launcher.host import wire
 from launcher.host.layout import HOST_FOLDER
 from launcher.host.text import pack
+from launcher.values.contract import HostChoice
 from launcher.values.errors import UsageError
+from launcher.values.options import check_passable
+from launcher.values.phrases import command_line, named_hosts
 from launcher.values.progress import log
 from launcher.values.records import Value
-from launcher.workflows.hands_on.place import Entered, Folder, HostChoice, enter, grouped, hosts_of, named
+from launcher.workflows.hands_on.place import Entered, Folder, enter, grouped, hosts_of
 
 LOST = 255  # the exit status where a host's own is unknown, as with ssh
 CAPTURED = 1 << 20  # bytes at the end of each stream
@@ -41,7 +42,7 @@ class ExecResult(Value, frozen=True, kw_only=True):
 
     def failures(self) -> list[str]:
         said = {h.host: h.problem or f"exit {h.code}" for h in self.hosts if h.code != 0}
-        return [f"{named(hosts)}: {text}" for text, hosts in grouped(said).items()]
+        return [f"{named_hosts(hosts)}: {text}" for text, hosts in grouped(said).items()]
 
 
 class Detached(Value, frozen=True, kw_only=True):
@@ -54,14 +55,16 @@ def words_of(command: str | Sequence[str], env: Mapping[str, str] | None = None)
     words = [command] if isinstance(command, str) else list(command)
     if not words or not words[0].strip():
         raise UsageError("There is no command. Give one after --, as in: tpus exec -- nvidia-smi")
-    if any("\0" in text for text in (*words, *(env or {}).values())):
-        raise UsageError("The command or a variable holds a NUL byte, which no program can be given. Remove it.")
+    check_passable(words, {})
+    check_env(env)
+    return words
+
+
+def check_env(env: Mapping[str, str] | None) -> None:
+    check_passable((), env or {})
     for name in env or ():
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise UsageError("A name in --env is not a variable's name. Use letters, digits and underscores.")
         if name.startswith("LAUNCHER_HOST_") or name == "LAUNCHER_COORDINATOR":
             raise UsageError(f"{name} is set by the launcher. Leave it out of --env.")
-    return words
 
 
 def plan(
@@ -73,7 +76,7 @@ def plan(
     detach: bool = False,
 ) -> list[str]:
     words, cluster = words_of(command), stack.cluster()
-    line = words[0] if len(words) == 1 else shlex.join(words)
+    line = command_line(words)
     with enter(cluster, hosts_of(cluster, hosts), folder, look_only=True) as entered:
         return [f"{'start, and leave running,' if detach else 'run'} `{line}` {place}" for place in entered.where()]
 
@@ -124,7 +127,7 @@ def see_through(crowd: Crowd, on_output: Output | None, tick: Callable[[], objec
             if (host := pass_on(crowd, show)) is not None and crowd.outcomes[host] != 0:
                 unannounced[host] = time.monotonic()
             if crowd.running and unannounced and time.monotonic() - min(unannounced.values()) > 2:
-                log.info("It failed on %s, and goes on on %s.", named(unannounced), named(crowd.running))
+                log.info("It failed on %s, and goes on on %s.", named_hosts(unannounced), named_hosts(crowd.running))
                 unannounced.clear()
             tick()
     except KeyboardInterrupt:
@@ -166,7 +169,7 @@ def stop(crowd: Crowd, show: Output) -> None:
     """Should this be interrupted too, the hosts finish the job without us."""
     crowd.tell(wire.QUIT)
     if crowd.running:
-        log.info("\nStopping the command on %s.", named(crowd.running))
+        log.info("\nStopping the command on %s.", named_hosts(crowd.running))
     give_up = time.monotonic() + STOP_TIMEOUT
     while crowd.running and time.monotonic() < give_up:
         pass_on(crowd, show)

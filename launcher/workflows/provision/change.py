@@ -11,15 +11,16 @@ from launcher.adapters.machines import machines_of
 from launcher.adapters.machines.local import Pod
 from launcher.adapters.stack import PulumiStack
 from launcher.adapters.store import open_store
-from launcher.adapters.updates import with_config
-from launcher.values.contract import Cluster, MachineState
+from launcher.values.contract import Cluster, HostChoice, MachineState
 from launcher.values.errors import StackNotUp, UsageError
+from launcher.values.phrases import named_hosts
 from launcher.values.progress import log
-from launcher.values.project import NAME
 from launcher.values.settings import Settings
 from launcher.values.units import per_hour
-from launcher.workflows.provision.create import plan_up, report, up, up_steps
-from launcher.workflows.provision.steps import Step, compute_config, describe, perform, running_job, stop_job
+from launcher.workflows.provision.config import compute_config, with_changes
+from launcher.workflows.provision.create import log_up, plan_up, up, up_steps
+from launcher.workflows.provision.job import running_job, stop_job
+from launcher.workflows.provision.steps import Step, describe, perform
 
 SHAPE_KEYS = ("machineType", "gpuType", "gpuCount")  # they describe the old accelerator
 
@@ -72,7 +73,7 @@ def _start_steps(stack: PulumiStack) -> Iterator[Step]:
     machines, store = machines_of(cluster), open_store(cluster.store)
     machines.check_stoppable()
     observed = machines.observe()
-    lost = observed.state is MachineState.PREEMPTED and cluster.kind != "gpu"
+    lost = observed.state is MachineState.PREEMPTED and not observed.can_be_started(cluster.kind)
     if lost or ledger.release(store, cluster.lease, time.time(), final=True):
         return
 
@@ -82,7 +83,7 @@ def _start_steps(stack: PulumiStack) -> Iterator[Step]:
         machines.start()
         _account(cluster, 1.0, "started")
         billing.unpause(store, cluster.lease)
-        report(cluster)
+        log_up(cluster)
 
     price = per_hour(cluster.price.hourly)
     yield Step(f"start the stopped machines of {stack.name}, at {price}", boot, f"Starting {stack.name}")
@@ -101,10 +102,8 @@ def start(stack: PulumiStack) -> Cluster:
 def _scaled(stack: PulumiStack, changes: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
     """The settings after the changes, checked, and the keys that they drop."""
     settings = stack.settings()
-    old = Settings(settings["config"]).values
-    dropped = [key for key in SHAPE_KEYS if key in old]
-    values = {f"{NAME}:{key}": value for key, value in {**old, **changes}.items() if key not in dropped}
-    scaled = with_config(settings, values)
+    dropped = [key for key in SHAPE_KEYS if key in Settings(settings["config"])]
+    scaled = with_changes(settings, {**changes, **dict.fromkeys(dropped)})
     if (compute_config(stack, scaled).kind == "local") != (compute_config(stack, settings).kind == "local"):
         raise UsageError("A stack cannot move between this computer and the cloud. Use another stack for that.")
     return scaled, dropped
@@ -148,19 +147,19 @@ def scale(
     return cluster
 
 
-def _preempt_steps(stack: PulumiStack, hosts: Sequence[int] | None, notice: float) -> Iterator[Step]:
+def _preempt_steps(stack: PulumiStack, hosts: HostChoice, notice: float) -> Iterator[Step]:
+    from launcher.workflows.hands_on.place import hosts_of
+
     cluster = stack.cluster()
     if cluster.kind != "local":
         raise UsageError(f"Only a local stack can be preempted on purpose, and {stack.name} is {cluster.accelerator}.")
     pod = Pod(Path(cluster.name))
     observed = pod.observe()
     alive = [index for index, host in enumerate(pod.hosts()) if host.is_running()]
-    if beyond := [index for index in hosts or () if not 0 <= index < len(cluster.hosts)]:
-        raise UsageError(f"There is no host {beyond[0]}. The hosts are 0 to {len(cluster.hosts) - 1}.")
-    chosen = [index for index in alive if hosts is None or index in hosts]
+    chosen = [index for index in hosts_of(cluster, hosts) if index in alive]
     if not chosen:
         raise StackNotUp(f"No such host of {stack.name} is running. Bring them back with: tpus up -s {stack.name}")
-    names = f"host{'s' * (len(chosen) > 1)} {', '.join(map(str, chosen))}"
+    names = named_hosts(chosen)
 
     def warn() -> None:
         pod.give_notice(chosen)
@@ -175,10 +174,10 @@ def _preempt_steps(stack: PulumiStack, hosts: Sequence[int] | None, notice: floa
     yield Step(f"kill every process of {names}, and erase the disks", take)
 
 
-def plan_preempt(stack: PulumiStack, hosts: Sequence[int] | None = None, notice: float = 0) -> list[str]:
+def plan_preempt(stack: PulumiStack, hosts: HostChoice = None, notice: float = 0) -> list[str]:
     return describe(_preempt_steps(stack, hosts, notice))
 
 
-def preempt(stack: PulumiStack, hosts: Sequence[int] | None = None, notice: float = 0) -> None:
+def preempt(stack: PulumiStack, hosts: HostChoice = None, notice: float = 0) -> None:
     """Do to a local stack what Google does to a spot pod. `hosts` None means all."""
     perform(_preempt_steps(stack, hosts, notice))

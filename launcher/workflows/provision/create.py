@@ -17,13 +17,16 @@ from launcher.pure.limits import limits
 from launcher.values.config import ComputeConfig, parse
 from launcher.values.contract import LEASE_VARIABLE, Cluster, Lease, MachineState, Observed
 from launcher.values.errors import LauncherError, Released, StackNotUp, Unavailable, UsageError
+from launcher.values.phrases import counted
 from launcher.values.progress import log, phase
 from launcher.values.units import per_hour
-from launcher.workflows.provision.steps import Step, compute_config, describe, perform, running_job
+from launcher.workflows.provision.config import compute_config
+from launcher.workflows.provision.job import running_job
+from launcher.workflows.provision.steps import Step, describe, perform
 
 
-def report(cluster: Cluster) -> None:
-    hosts = f"{len(cluster.hosts)} host{'s' * (len(cluster.hosts) != 1)}"
+def log_up(cluster: Cluster) -> None:
+    hosts = counted(len(cluster.hosts), "host")
     where = f"{cluster.accelerator} in {cluster.zone}" if cluster.zone else "on this computer"
     log.info("%s is up: %s, %s, at %s.", cluster.stack, hosts, where, per_hour(cluster.price.hourly))
     for line in limits(cluster, time.time()):
@@ -71,7 +74,7 @@ def _up(stack: PulumiStack) -> Cluster:
             _undo_empty_lease(stack, settings)
         raise
     cluster = _running(stack.cluster(fresh=True))
-    report(cluster)
+    log_up(cluster)
     return cluster
 
 
@@ -111,19 +114,20 @@ def _repaired(stack: PulumiStack, settings: dict[str, Any], state: State) -> Sta
 def up_steps(stack: PulumiStack, settings: dict[str, Any], state: State, lease: Lease | None = None) -> Iterator[Step]:
     """With `lease`, this is a recovery, which may neither open a lease nor move its deadline."""
     config, updates = compute_config(stack, settings), Updates(stack, settings, state.salt)
-    env = {LEASE_VARIABLE: lease.id} if lease else {}
     if cluster := state.cluster:
         yield Step("note in the bucket when the present machines billed", partial(_catch_up, cluster))
     if config.kind == "local":
-        hosts = f"{config.hosts} local host{'s' * (config.hosts != 1)}"
+        hosts = counted(config.hosts, "local host")
         text = f"run pulumi up for {hosts}, at {per_hour(config.price().hourly)}"
+        env = {LEASE_VARIABLE: lease.id} if lease else {}
         yield Step(text, partial(updates.up, env), f"Starting {hosts}")
         return
     from launcher.workflows.provision.placement import Placement
 
     base = stack.base(config.base)
-    continues = state.lease is not None and not ledger.release(open_store(base.store), state.lease, time.time(), True)
-    yield from Placement(updates, config, base, state, continues, env, lease is not None).steps()
+    store = open_store(base.store)
+    continues = state.lease is not None and not ledger.release(store, state.lease, time.time(), final=True)
+    yield from Placement(updates, config, base, state, continues, recovering=lease).steps()
 
 
 def _catch_up(cluster: Cluster, observed: Observed | None = None) -> None:
@@ -156,7 +160,7 @@ def _running(cluster: Cluster) -> Cluster:
     """Start what is stopped, which Pulumi does not notice, and note that it bills."""
     machines = machines_of(cluster)
     observed = machines.observe()
-    if observed.state is MachineState.STOPPED or (observed.state is MachineState.PREEMPTED and cluster.kind == "gpu"):
+    if observed.can_be_started(cluster.kind):
         with phase("Starting the stopped machines"):
             machines.start()
         observed = machines.observe()
@@ -164,14 +168,11 @@ def _running(cluster: Cluster) -> Cluster:
     return cluster
 
 
-def lease_is_open(stack: PulumiStack, lease: Lease) -> bool:
-    """Whether the lease is still in the Pulumi state, with or without machines."""
-    current = stack.state().lease
-    return current is not None and current.id == lease.id
+def replace(stack: PulumiStack, cluster: Cluster, discarding: bool = False) -> Cluster:
+    """Bring the lease's machines back after a preemption, with the config of the last `up`. Safe to repeat.
 
-
-def replace(stack: PulumiStack, cluster: Cluster) -> Cluster:
-    """Bring the lease's machines back after a preemption, with the config of the last `up`. Safe to repeat."""
+    Discarding GPU VMs stops them. So with `discarding`, only the ledger can tell that a stop was the user's.
+    """
     state = stack.state()
     _refuse_if_released(state, cluster)
     current = state.cluster or cluster
@@ -179,7 +180,7 @@ def replace(stack: PulumiStack, cluster: Cluster) -> Cluster:
     observed = machines.observe()
     if observed.state is MachineState.UNKNOWN:
         raise Unavailable(f"The cloud gave no answer about {current.name}: {observed.detail}")
-    if observed.state is MachineState.STOPPED:
+    if observed.state is MachineState.STOPPED and not (discarding and current.kind == "gpu"):
         raise Released(f"The machines of {stack.name} were stopped on purpose. Start them with: tpus start")
     _catch_up(current, observed)
     if observed.state is MachineState.READY and state.machines and not state.interrupted:

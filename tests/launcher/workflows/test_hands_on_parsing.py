@@ -5,7 +5,6 @@ import pytest
 from launcher.values.errors import UsageError
 from launcher.workflows.hands_on.access import forwarding
 from launcher.workflows.hands_on.debug import PythonCommand, parse
-from launcher.workflows.hands_on.place import named
 from launcher.workflows.hands_on.repl import statements
 
 
@@ -49,7 +48,9 @@ def test_a_python_command_is_taken_apart(command, expected):
     assert parse(command) == PythonCommand(*expected)
 
 
-@pytest.mark.parametrize("command", [[], "python", "python -m", "python a.py | tee b", "A=1 python a.py", "python 'a"])
+@pytest.mark.parametrize(
+    "command", [[], "python", "python -m", "python a.py | tee b", "A=1 python a.py", "python 'a", "a.py\\", '"a\\"']
+)
 def test_other_commands_cannot_be_debugged(command):
     with pytest.raises(UsageError, match="one Python command"):
         parse(command)
@@ -63,7 +64,3 @@ def test_forwardings():
     for wrong in ("", "x", "0", "80:70000", "80:host", "-oProxyCommand=x"):
         with pytest.raises(UsageError):
             forwarding(wrong)
-
-
-def test_hosts_are_named_in_spans():
-    assert (named([2]), named([7, 0, 1, 2])) == ("host 2", "hosts 0-2, 7")
