@@ -13,6 +13,7 @@ from launcher.adapters.link import CALL_TIMEOUT, Link, Refused
 from launcher.adapters.ssh import Connection, Unreachable
 from launcher.values.contract import Host
 from launcher.values.errors import LauncherError
+from launcher.values.phrases import named_hosts
 
 MOST_SENT_TO = 16  # hosts that each get the agent over SSH; a larger pod fetches it from the bucket
 MOST_THREADS = 512
@@ -26,8 +27,8 @@ class FleetError(LauncherError):
         self.failures = failures
         groups = defaultdict(list)
         for index, failure in sorted(failures.items()):
-            groups[str(failure).replace("\n", "\n    ")].append(str(index))
-        lines = [f"  host{'s' * (len(hosts) > 1)} {', '.join(hosts)}: {text}" for text, hosts in groups.items()]
+            groups[str(failure).replace("\n", "\n    ")].append(index)
+        lines = [f"  {named_hosts(hosts)}: {text}" for text, hosts in groups.items()]
         super().__init__("\n".join([f"{doing} failed on {len(failures)} of {count} hosts", *lines]))
 
     @property

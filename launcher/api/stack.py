@@ -29,7 +29,19 @@ from launcher.values.experiments import Rehearsal, SweepResult
 from launcher.values.options import check_from_run
 from launcher.values.project import Project
 from launcher.values.reports import CostReport, RunCost
-from launcher.workflows import collect, follow, launch, lifetime, plan, preflight, provision, secrets, setup, verify
+from launcher.workflows import (
+    collect,
+    follow,
+    launch,
+    launch_plan,
+    lifetime,
+    plan,
+    preflight,
+    provision,
+    secrets,
+    setup,
+    verify,
+)
 from launcher.workflows import status as statuses
 from launcher.workflows.current import find_run
 from launcher.workflows.experiments import rehearse, sweep_plan
@@ -129,7 +141,7 @@ class Stack:
         chosen = options_of(command, options, TrainOptions)
         if detach and chosen.down:
             raise UsageError("down=True needs this call to stay and tear down. Leave detach out, or use maxHours.")
-        with lifetime.started(launch.plan(self._stack, chosen)) as session:
+        with lifetime.started(launch_plan.plan(self._stack, chosen)) as session:
             if not (detach and launch.await_start(session)):
                 with showing(session, output):
                     session.watcher.watch()

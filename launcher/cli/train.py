@@ -24,7 +24,7 @@ from launcher.cli.options import (
 from launcher.cli.output import INTERRUPTED, note, print_json, print_plan
 
 if TYPE_CHECKING:
-    from launcher.workflows.launch import LaunchPlan
+    from launcher.workflows.launch_plan import LaunchPlan
 
 
 def _option(flag: str, metavar: str, text: str, **more: Any) -> Any:
@@ -83,7 +83,7 @@ def train(
     from launcher.values.errors import UsageError
     from launcher.values.options import Options, parse_env
     from launcher.values.units import parse_duration, parse_time
-    from launcher.workflows import follow, launch
+    from launcher.workflows import follow, launch, launch_plan
     from launcher.workflows.connect import choose_hosts
 
     if detach and down:
@@ -111,7 +111,7 @@ def train(
         collect=tuple(collect or ()),
         notify=tuple(notify or ()),
     )
-    plan = launch.plan(open_stack(stack), options)
+    plan = launch_plan.plan(open_stack(stack), options)
     if host is not None:
         choose_hosts(host, _host_count(plan))
     if dry_run:

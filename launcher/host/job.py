@@ -7,7 +7,7 @@ import re
 import shlex
 from pathlib import Path
 
-from . import code, packages
+from . import code, packages, peers
 from .bucket import open_bucket
 from .files import read_json, write_json
 from .layout import CACHE_KEY, HostPaths, RunKeys
@@ -100,23 +100,19 @@ class Job:
 
     def environment(self) -> dict[str, str]:
         order, given = self.order, {name: unpack(value) for name, value in self.spec["env"].items()}
-        address, port = order["coordinator"], order["port"]
+        place = order["coordinator"], order["port"], order["count"], self.index
         env = env_variables(self.paths, self.spec["lock"], order["platform"])
-        env.update(WANDB_RUN_ID=self.spec["id"], WANDB_RESUME="allow", MASTER_ADDR=address, MASTER_PORT=str(port + 1))
-        env.update(NNODES=str(order["count"]), NODE_RANK=str(self.index))
-        env.update({f"PET_{name}": env[name] for name in ("MASTER_ADDR", "MASTER_PORT", "NNODES", "NODE_RANK")})
+        env.update(peers.for_torch(*place), WANDB_RUN_ID=self.spec["id"], WANDB_RESUME="allow")
         env.update(given)
         roots = [folder for folder in (self.work, self.work / "src", self.site) if folder.is_dir()]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [given.get("PYTHONPATH"), *map(str, roots)]))
         if self.site.is_dir():
             env["PATH"] = os.pathsep.join([str(self.site / "bin"), env["PATH"]])
         env.update(
+            peers.for_launcher(*place),
             PWD=str(self.work),
             LAUNCHER_RUN=self.run,
             LAUNCHER_ATTEMPT=str(self.attempt),
-            LAUNCHER_HOST_INDEX=str(self.index),
-            LAUNCHER_HOST_COUNT=str(order["count"]),
-            LAUNCHER_COORDINATOR=f"{address}:{port}",
             LAUNCHER_CHECKPOINT_DIR=self.bucket.locate(self.keys.checkpoints),
             LAUNCHER_OUTPUT_DIR=str(self.outputs),
             LAUNCHER_CACHE_DIR=self.bucket.locate(CACHE_KEY),

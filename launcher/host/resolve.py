@@ -80,7 +80,9 @@ def _split_local(pylock: str, project: Path) -> tuple[str, list[str]]:
             local.append(f"./{path.relative_to(project.resolve())}")
         else:
             kept.append(package.replace(quoted[1], json.dumps(str(path))) if quoted else package)
-    return "".join(kept) + "packages = []\n" * (len(packages) > 0 and len(kept) == 1), local
+    if packages and len(kept) == 1:  # the format requires the key
+        kept.append("packages = []\n")
+    return "".join(kept), local
 
 
 def encode(lock: dict[str, Any]) -> tuple[str, bytes]:

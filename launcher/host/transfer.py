@@ -181,7 +181,7 @@ def _shown(path: str) -> str:
 
 
 def plan_upload(choice: str | None, sources: list[Any], target: str) -> list[Any]:
-    target = target + "/" * (target in ("~", "."))
+    target = f"{target}/" if target in ("~", ".") else target
     root, names = destination([(name, folder) for name, folder in sources], _located(choice, target))
     return [root, names, _shown(root)]
 
@@ -202,7 +202,8 @@ def plan_download(choice: str | None, patterns: list[str]) -> dict[str, Any]:
         rest = pattern.removeprefix("~")
         wild = glob.escape(path.removesuffix(rest)) + rest if path.endswith(rest) else path
         matches = [path] if Path(path).exists() else sorted(glob.glob(wild))  # noqa: PTH207
-        missing += [_shown(path)] * (not matches)
+        if not matches:
+            missing.append(_shown(path))
         for match in matches:
             sizes = [entry[3] for _, entry in walk(match, "") if entry[1] != "folder"]
             found.append([match, Path(match).is_dir(), len(sizes), sum(sizes), _shown(match)])

@@ -20,7 +20,9 @@ def steps(session: Session, grace: float) -> list[str]:
     planned = [f"cancel run {session.name}, so that it is not recovered"]
     if stint.live:
         planned.append(f"send SIGTERM on all {stint.live.started.hosts} hosts, and SIGKILL after {duration(grace)}")
-    return planned + [f"destroy {stint.spec.cluster.stack}, as the run was started with --down"] * stint.spec.down
+    if stint.spec.down:
+        planned.append(f"destroy {stint.spec.cluster.stack}, as the run was started with --down")
+    return planned
 
 
 def request(session: Session, grace: float) -> None:

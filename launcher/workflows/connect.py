@@ -48,11 +48,10 @@ def require_ready(cluster: Cluster, observed: Observed) -> None:
     if observed.state == MachineState.UNKNOWN:
         raise Unavailable(f"The cloud gave no answer about {cluster.stack}: {observed.detail}")
     if observed.state != MachineState.READY:
-        advice = "Wait for them" if observed.state == MachineState.PENDING else "Bring them back with: tpus up"
-        raise StackNotUp(
-            f"The machines of {cluster.stack} are {observed.state.value} ({observed.detail}). {advice}"
-            + (f", and see: tpus status -s {cluster.stack}" if advice.startswith("Wait") else f" -s {cluster.stack}")
-        )
+        pending = observed.state == MachineState.PENDING
+        advice = "Wait for them, and see: tpus status" if pending else "Bring them back with: tpus up"
+        state = f"{observed.state.value} ({observed.detail})"
+        raise StackNotUp(f"The machines of {cluster.stack} are {state}. {advice} -s {cluster.stack}")
 
 
 def fresh_pins(cluster: Cluster) -> Pins:

@@ -12,7 +12,8 @@ from launcher.values.progress import log
 from launcher.workflows import provision
 from launcher.workflows.cancel import cancel
 from launcher.workflows.current import Session
-from launcher.workflows.launch import Busy, LaunchPlan, start
+from launcher.workflows.launch import Busy, start
+from launcher.workflows.launch_plan import LaunchPlan
 from launcher.workflows.provision.config import compute_config
 from launcher.workflows.provision.job import running_job
 

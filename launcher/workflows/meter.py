@@ -1,6 +1,7 @@
 """Keeping the ledger in step with the cloud, and a budget in step with the ledger."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from launcher.adapters import ledger
 from launcher.adapters.billing import catch_up
@@ -8,8 +9,11 @@ from launcher.adapters.store import Store
 from launcher.host.layout import LeaseKeys
 from launcher.pure import billing
 from launcher.pure.recovery import GONE
+from launcher.values import units
 from launcher.values.contract import Cluster, Observed
+from launcher.values.errors import UsageError
 from launcher.values.ledger import Order
+from launcher.values.progress import log
 from launcher.values.records import encode
 from launcher.values.run import Budget
 from launcher.values.status import HostView
@@ -49,6 +53,25 @@ def reconcile(
         vague = next((tick for tick in ticks if tick.at > about - HALF_BEAT), None)
         if vague and vague.at > about and not (vague.exact or vague.share):
             ledger.record(store, cluster, about, 0, "preempted")
+
+
+def budget_of(usd: float, cluster: Cluster, shared: bool) -> Budget:
+    """A cap of `usd`, which counts at the live price where Google gives one."""
+    budget = Budget(usd=usd, shared=shared)
+    if cluster.price.source == "catalog":
+        from launcher.adapters.google.prices import live_price
+
+        with suppress(UsageError):  # a custom machine type is not in the catalog
+            live = live_price(cluster.accelerator, cluster.zone, cluster.spot)
+            machines = len(cluster.hosts) if cluster.kind == "gpu" else 1
+            if live and live.hourly:
+                budget = Budget(usd=usd, shared=shared, live=(cluster.price, live.hourly * machines))
+    hourly = budget.rate(cluster.price)
+    if hourly is None:
+        raise UsageError(f"--max-cost needs a price, and {cluster.accelerator} has none. Set hourlyRate in the stack.")
+    lasts = f": about {units.duration(usd / hourly * 3600)}" if hourly else ", so it cannot run out"
+    log.info("The budget of %s counts at %s%s.", units.dollars(usd), units.per_hour(hourly), lasts)
+    return budget
 
 
 def spent(store: Store, cluster: Cluster, budget: Budget, since: float, now: float) -> float:

@@ -11,6 +11,7 @@ from launcher.pure.limits import limits
 from launcher.pure.symptoms import stalled_for
 from launcher.values.contract import Cluster, Host, Observed
 from launcher.values.errors import StackNotUp
+from launcher.values.phrases import named_hosts
 from launcher.values.records import Value
 from launcher.values.run import Beat
 from launcher.values.status import progress_host
@@ -60,8 +61,8 @@ def run_status(session: Session) -> RunStatus:
             state = "stalled"
         elif seen.hosts and all(host.exited for host in seen.hosts):
             state = "stopping"
-        if cut_off := [str(host.index) for host in seen.hosts if not (host.reachable or host.exited)]:
-            detail = f"no answer from host {', '.join(cut_off)}"
+        if cut_off := [host.index for host in seen.hosts if not (host.reachable or host.exited)]:
+            detail = f"no answer from {named_hosts(cut_off)}"
     elif stint.postponed and not stint.finished:
         detail = stint.postponed[-1].reason
     beat = session.store.load(session.journal.keys.watched, Beat)
@@ -94,9 +95,8 @@ def status(stack: PulumiStack) -> StackStatus:
     if name := latest_run(store, cluster.owner if cluster else stack.owner):
         journal = open_journal(store, name)
         same = cluster and cluster.lease.id == journal.history.spec.cluster.lease.id
-        with Session(
-            stack.project, journal, StackSite(stack.project, cluster, current=True) if cluster and same else None
-        ) as session:
+        site = StackSite(stack.project, cluster, current=True) if cluster and same else None
+        with Session(stack.project, journal, site) as session:
             run = run_status(session)
             observer = session.watcher.observer
             observed = observer.machines if same and observer.asked_at > 0 else None

@@ -39,6 +39,16 @@ sys.argv = sys.argv[3:]
 runpy.run_module("launcher", run_name="__main__")
 """
 SPIED = (sys.executable, "-c", SPY)
+TELL_CALLS = """
+import atexit, json, runpy, sys
+from launcher.adapters.link import Link
+calls, fetch = [], Link.fetch
+Link.fetch = lambda link, op, *more, **arguments: calls.append(op) or fetch(link, op, *more, **arguments)
+atexit.register(lambda: print(json.dumps(calls), file=sys.stderr))
+sys.argv = sys.argv[3:]
+runpy.run_module("launcher", run_name="__main__")
+"""
+CALLS_TOLD = (sys.executable, "-c", TELL_CALLS)
 
 
 def seen(stderr):
@@ -100,6 +110,15 @@ def test_commands_connect_once_and_load_neither_pulumi_nor_google(pod):
 
 
 @e2e
+def test_a_relaunch_calls_each_host_three_times(pod):
+    """The first call serves both the verdict of the run before and the new run."""
+    pod.relaunch()
+    calls = json.loads(pod.relaunch(CALLS_TOLD).stderr.splitlines()[-1])
+    assert Counter(calls) == {"inspect": HOSTS, "arm": HOSTS, "go": HOSTS}
+    assert [run["state"] for run in pod.rig.json("runs")][-2:] == ["succeeded", "running"]
+
+
+@e2e
 def test_help_loads_no_workflow():
     done = subprocess.run([*SPIED, "python", "-m", "launcher", "--help"], cwd=CHECKOUT, capture_output=True, text=True)
     started, modules = seen(done.stderr)  # this page loads every command's module
@@ -137,6 +156,7 @@ def test_a_remembered_address_never_takes_a_job_to_another_machine(pod, tmp_path
         pod.relay.targets[:] = [stranger.port] * HOSTS
         keys = {host.host_key for host in pod.hosts}
         pod.rig.tpus("preempt", "-s", "local")
+        assert "replace the machines" in pod.rig.tpus("train", "-s", "local", "--dry-run", "--", "true").stdout
         pod.rig.tpus("up", "-s", "local")
         pod.launch()
         assert keys.isdisjoint(host.host_key for host in pod.hosts)
@@ -150,7 +170,7 @@ def test_a_remembered_address_never_takes_a_job_to_another_machine(pod, tmp_path
 @e2e
 def test_the_cloud_is_asked_little(tmp_path, tree):
     """The most requests to the bucket and to the TPU API. This train also closes the run before."""
-    most = {"train": (27, 0), "status": (11, 1), "exec": (2, 0)}
+    most = {"train": (24, 0), "status": (10, 1), "exec": (2, 0)}
     with cloud_pod(tmp_path, 2, tree) as pod:
         pod.launch()
         spied = {"train": pod.relaunch(SPIED), "status": pod.tpus("status", before=SPIED)}

@@ -1,4 +1,4 @@
-"""The only place that branches on the kind of machine. Each kind's libraries load only when it is used."""
+"""One interface for TPUs, GPU VMs and local hosts. Each kind's libraries load only when it is used."""
 
 from launcher.adapters.machines.base import Machines
 from launcher.values.contract import Cluster

@@ -66,13 +66,9 @@ def login() -> str:
     return sshd_setup.login()
 
 
-def start(
-    hosts: Sequence[SshHost],
-    authorized_keys: Iterable[str] = (),
-    env: Mapping[str, str] | Sequence[Mapping[str, str]] = (),
-) -> None:
-    """Start the hosts that are not running, all or none. `env` adds variables: one mapping for all, or one each."""
-    extras = [env] * len(hosts) if isinstance(env, Mapping) else list(env) or [{}] * len(hosts)
+def start(hosts: Sequence[SshHost], authorized_keys: Iterable[str] = (), env: Sequence[Mapping[str, str]] = ()) -> None:
+    """Start the hosts that are not running, all or none. `env` adds variables to each host's."""
+    extras = list(env) or [{}] * len(hosts)
     keys = list(authorized_keys)
     wanted = [(host, extra) for host, extra in zip(hosts, extras, strict=True) if not host.is_running()]
     stopped = [host for host, _ in wanted]

@@ -26,10 +26,10 @@ from launcher.values.phrases import command_line, counted
 from launcher.values.progress import log, phase
 from launcher.values.project import NAME
 from launcher.values.status import progress_host
-from launcher.workflows import collect, follow, launch, lifetime, provision
+from launcher.workflows import collect, follow, launch, launch_plan, lifetime, provision
 from launcher.workflows.current import Session
 from launcher.workflows.experiments import copies
-from launcher.workflows.launch import LaunchPlan
+from launcher.workflows.launch_plan import LaunchPlan
 from launcher.workflows.provision.config import compute_config
 from launcher.workflows.reports import books
 
@@ -83,7 +83,7 @@ def plan(
     changes = {"hourlyRate": None, "maxHours": None, "idleMinutes": f"{copies.IDLE_MINUTES:g}"}
     settings = copies.settings_for(stack, settings, changes | ({} if hosts is None else {"hosts": str(hosts)}))
     tag = os.urandom(2).hex()
-    base, name = launch.plan(lender, msgspec.structs.replace(options, name=None, up=True)), options.name
+    base, name = launch_plan.plan(lender, msgspec.structs.replace(options, name=None, up=True)), options.name
 
     def run(ending: str) -> LaunchPlan:
         own = {"name": f"{name or f'rehearsal-{tag}'}-{ending}", "up": False, "notify": (), "collect": tuple(compare)}
@@ -95,7 +95,7 @@ def plan(
 
 def rehearse(plan: RehearsalPlan) -> Rehearsal:
     """It raises where the unbroken run fails, since there is then nothing to rehearse."""
-    frozen, copy = launch.freeze(plan.unbroken).frozen, plan.stack.copy(plan.suffix, plan.settings)
+    frozen, copy = launch_plan.freeze(plan.unbroken).frozen, plan.stack.copy(plan.suffix, plan.settings)
 
     def remove() -> None:
         lifetime.tear_down(copy)

@@ -24,7 +24,7 @@ from launcher.values.errors import LauncherError, Unavailable
 from launcher.values.experiments import SweepResult, TrialResult
 from launcher.values.progress import log
 from launcher.values.units import dollars
-from launcher.workflows import launch, lifetime, provision
+from launcher.workflows import launch_plan, lifetime, provision
 from launcher.workflows.collect import collect
 from launcher.workflows.current import Session
 from launcher.workflows.experiments.copies import forget
@@ -62,7 +62,7 @@ class Sweep:
     def run(self, into: Path | None = None) -> SweepResult:
         """It raises if a copy may still bill. After an interruption, `result` tells how far the runs got."""
         plan = self.plan
-        frozen = launch.freeze(plan.trials[0].plan).frozen
+        frozen = launch_plan.freeze(plan.trials[0].plan).frozen
         self.queue.extend(replace(trial, plan=replace(trial.plan, frozen=frozen)) for trial in plan.trials)
         with lifetime.guaranteed(self._tear_down):
             for suffix in plan.suffixes:

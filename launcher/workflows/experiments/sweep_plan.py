@@ -21,9 +21,9 @@ from launcher.values.errors import UsageError
 from launcher.values.naming import check_stack_name
 from launcher.values.options import Options, check
 from launcher.values.phrases import command_line, counted, files_of_size
-from launcher.workflows import launch
+from launcher.workflows import launch_plan
 from launcher.workflows.experiments.copies import settings_for
-from launcher.workflows.launch import LaunchPlan
+from launcher.workflows.launch_plan import LaunchPlan
 from launcher.workflows.provision.config import compute_config
 
 MOST_COPIES = 64
@@ -99,7 +99,7 @@ def plan(stack: PulumiStack, sets: Sequence[Parameters], copies: int, options: O
     suffixes = tuple(f"s{tag}-{number + 1}" for number in range(min(copies, len(sets))))
     check_stack_name(f"{stack.name}-{suffixes[-1]}")
     name = options.name or time.strftime("sweep-%Y%m%d-") + tag
-    base = launch.plan(stack, msgspec.structs.replace(options, name=None, up=True))
+    base = launch_plan.plan(stack, msgspec.structs.replace(options, name=None, up=True))
     words = _with_overrides(base, list(sets[0]))
     parameters.check_used(list(sets[0]), words, list(base.options.env.values()))
     width = len(str(len(sets)))

@@ -27,7 +27,7 @@ from launcher.values.errors import LauncherError, StackNotUp
 from launcher.values.progress import log
 from launcher.workflows import launch, provision
 from launcher.workflows.experiments.copies import forget
-from launcher.workflows.launch import LaunchPlan
+from launcher.workflows.launch_plan import LaunchPlan
 
 
 class Worker:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from launcher.adapters.conversation import ask
 from launcher.adapters.fleet import Fleet, FleetError
 from launcher.adapters.link import Link
+from launcher.host import peers
 from launcher.host.text import pack
 from launcher.values.contract import Cluster, HostChoice
 from launcher.values.errors import UsageError, suggestion
@@ -99,16 +100,9 @@ class Entered:
     def variables(self, host: int, given: Mapping[str, str] | None = None) -> dict[str, str]:
         """A host keeps its number when only some are chosen. The port is never that of a run."""
         address, port = self.fleet.hosts[0].internal_address, next(iter(self.places.values()))["port"]
-        count = len(self.fleet.hosts)
-        torch = {"MASTER_ADDR": address, "MASTER_PORT": str(port + 1), "NNODES": str(count), "NODE_RANK": str(host)}
-        return {
-            **torch,
-            **{f"PET_{name}": value for name, value in torch.items()},
-            **{name: pack(value) for name, value in (given or {}).items()},
-            "LAUNCHER_HOST_INDEX": str(host),
-            "LAUNCHER_HOST_COUNT": str(count),
-            "LAUNCHER_COORDINATOR": f"{address}:{port}",
-        }
+        place = address, port, len(self.fleet.hosts), host
+        packed = {name: pack(value) for name, value in (given or {}).items()}
+        return peers.for_torch(*place) | packed | peers.for_launcher(*place)
 
 
 def enter(cluster: Cluster, hosts: list[int], folder: Folder | None, look_only: bool = False) -> Entered:

@@ -1,6 +1,5 @@
 """The list of runs, and the story of one."""
 
-import shlex
 import time
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from launcher.host.text import unpack
 from launcher.pure import announce, billing, timeline, wording
 from launcher.pure.history import History
 from launcher.values import run as events
+from launcher.values.phrases import command_line
 from launcher.values.project import Project
 from launcher.values.reports import Moment, RunCost, RunReport
 from launcher.workflows.reports.books import RunBooks
@@ -30,7 +30,7 @@ def report(project: Project, store: Store, history: History) -> RunReport:
     words = [unpack(word).encode(errors="replace").decode() for word in history.spec.command]
     return RunReport(
         **msgspec.structs.asdict(costs.runs[0]),
-        command=words[0] if len(words) == 1 else shlex.join(words),
+        command=command_line(words),
         events=tuple(_moments(history)),
         segments=tuple(s for leg in timeline.legs(history, billed, books.curves, now) for s in leg.segments),
         curves={each.number: tuple(timeline.points_of(each, books.curves)) for each in history.attempts},
@@ -63,7 +63,7 @@ def _text(history: History, event: events.Event) -> str | None:
         case events.Replacing():
             return "Replacing the machines."
         case events.Replaced():
-            return f"The machines are back{f', in {event.zone}' * bool(event.zone)}."
+            return f"The machines are back, in {event.zone}." if event.zone else "The machines are back."
         case events.Closed(released=True):
             return "The machines were released."
     message = announce.message(history)
