@@ -36,7 +36,7 @@ def main() -> NoReturn:
     except (UserError, RunFailed) as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         status = 2 if isinstance(error, UserError) else 1
-        if hosts := sys.modules.get("training.hosts"):
+        if hosts := sys.modules.get(f"{__package__}.hosts"):
             hosts.leave(patience=5)  # the other hosts have usually met the same error
     except KeyboardInterrupt:
         status = 130

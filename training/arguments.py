@@ -11,8 +11,10 @@ from pydantic import ValidationError
 
 from training.config import Config, flatten
 from training.errors import UserError
+from training.storage import canonical
 
 SHIPPED = Path(__file__).parent / "configs"
+DEFAULTS = flatten(Config().model_dump())
 
 
 def shipped() -> list[str]:
@@ -29,13 +31,50 @@ def parse(arguments: Sequence[str]) -> Config:
         config = Config.model_validate(values)
     except ValidationError as error:
         raise UserError("\n".join(_explain(dict(problem)) for problem in error.errors())) from None
+    config = _place_outputs(config, f"outputs/{Path(name).stem}")
+    if config.export.dir:
+        _protect_inputs(config)
+    return config
 
-    output = config.output_dir or os.environ.get("LAUNCHER_OUTPUT_DIR") or f"outputs/{Path(name).stem}"
+
+def _place_outputs(config: Config, default: str) -> Config:
+    """Settles the folders that a run writes to, so that no other module has to interpret them."""
+    output = config.output_dir or os.environ.get("LAUNCHER_OUTPUT_DIR") or default
     if "://" in output:
         raise UserError(f"output_dir must be a local folder, not {output}. For a bucket, set checkpoint.dir.")
-    folder = config.checkpoint.dir or os.environ.get("LAUNCHER_CHECKPOINT_DIR") or f"{output}/checkpoints"
-    checkpoint = config.checkpoint.model_copy(update={"dir": folder})
-    return config.model_copy(update={"output_dir": output, "checkpoint": checkpoint})
+    output = _expand_home(output)
+    checkpoints = config.checkpoint.dir or os.environ.get("LAUNCHER_CHECKPOINT_DIR") or f"{output}/checkpoints"
+    export = config.export.dir
+    if export and "://" not in export:
+        export = str(Path(output, _expand_home(export)))
+    return config.model_copy(
+        update={
+            "output_dir": output,
+            "checkpoint": config.checkpoint.model_copy(update={"dir": checkpoints}),
+            "export": config.export.model_copy(update={"dir": export}),
+        }
+    )
+
+
+def _expand_home(path: str) -> str:
+    try:
+        return str(Path(path).expanduser())
+    except RuntimeError:
+        raise UserError(f"{path} starts with the home of an unknown user. Write ~/ for your own.") from None
+
+
+def _protect_inputs(config: Config) -> None:
+    """An export replaces the model and tokenizer in its folder, which a resumed run would need as they were."""
+    target = canonical(config.export.dir)
+    inputs: dict[str, Sequence[str | None]] = {
+        "pretrained": [config.pretrained],
+        "data.tokenizer": [config.data.tokenizer],
+        "data.train": config.data.train,
+        "data.eval": config.data.eval,
+    }
+    for key, paths in inputs.items():
+        if any(path and canonical(path) == target for path in paths):
+            raise UserError(f"An export to {config.export.dir} would overwrite {key}. Choose another export.dir.")
 
 
 class _Loader(yaml.SafeLoader):
@@ -76,17 +115,25 @@ def _override(values: dict[str, Any], word: str) -> None:
         if not isinstance(values.get(section), dict):
             values[section] = {}
         values = values[section]
-    # Scalars stay text for the field's own type to convert, so a prompt may hold a colon.
+    values[leaf] = _value(key, text)
+
+
+def _value(key: str, text: str) -> Any:
+    """Text stays text, in a list too, for the field's own type to convert. So a prompt may hold any character."""
+    if text == "null":
+        return None
+    if not (text.startswith("[") and isinstance(DEFAULTS.get(key), tuple)):
+        return text
     try:
-        values[leaf] = yaml.safe_load(text) if text == "null" or text.startswith("[") else text
+        return yaml.load(text, yaml.BaseLoader)
     except yaml.YAMLError:
-        raise UserError(f"{key}: write a list as [a,b], not {text}") from None
+        raise UserError(f"{key}: write a list as [a,b], with any glob in quotes, not {text}") from None
 
 
 def _explain(problem: dict[str, Any]) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        known = list(flatten(Config().model_dump()))
+        known = list(DEFAULTS)
         same_leaf = [name for name in known if name.split(".")[-1] == key.split(".")[-1].lower()]
         sections = {name.split(".")[0] for name in known}
         close = same_leaf or difflib.get_close_matches(key.lower(), [*known, *sections], n=1)

@@ -9,9 +9,9 @@ import jax
 import orbax.checkpoint as ocp
 
 from training import hosts
-from training.errors import RunFailed, UserError
+from training.errors import RunFailed, UserError, explained
 from training.step import State
-from training.storage import absolute, explained, locate
+from training.storage import absolute, locate
 
 FORMAT = 1
 MARKER = "commit_success.txt"  # Orbax writes it last
@@ -94,7 +94,7 @@ def _clear_unfinished(folder: str) -> None:
         )
     expected = int(os.environ.get("LAUNCHER_RESUME_STEP") or 0)
     reached = max([*complete, *map(int, doubtful)], default=0)
-    if expected > reached and folder == absolute(os.environ.get("LAUNCHER_CHECKPOINT_DIR", folder)):
+    if expected > reached and folder == absolute(os.environ.get("LAUNCHER_CHECKPOINT_DIR") or folder):
         raise UserError(f"LAUNCHER_RESUME_STEP is {expected}, but {folder} holds no complete checkpoint that far on.")
 
     hosts.barrier("checkpoints listed")

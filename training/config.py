@@ -1,10 +1,22 @@
-"""Every setting of the trainer. docs/trainer-config.md is generated from these classes."""
+"""Every setting of the trainer. A test holds the table in docs/trainer-config.md to these classes."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-Paths = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+def _none_empty(paths: tuple[str, ...]) -> tuple[str, ...]:
+    if "" in paths:
+        raise ValueError("a path is empty, as when a shell variable is not set. Give a path, or [] for none")
+    return paths
+
+
+Paths = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    AfterValidator(_none_empty),
+]
+Location = Annotated[str, BeforeValidator(lambda value: "" if value is None else value)]  # empty when not set
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -52,6 +64,10 @@ class Lora(Section):
         min_length=1,
     )
 
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
 
 class Data(Section):
     train: Paths = setting((), "Files, folders or globs, local or `gs://`; one folder of shards; or `python-docs`.")
@@ -86,7 +102,7 @@ class Mesh(Section):
 
 
 class Checkpoint(Section):
-    dir: str | None = setting(None, "Default: `LAUNCHER_CHECKPOINT_DIR`, else `checkpoints` in the output folder.")
+    dir: Location = setting("", "Default: `LAUNCHER_CHECKPOINT_DIR`, else `checkpoints` in the output folder.")
     every: int | None = setting(None, "A fixed interval in steps. Default: chosen from the measured save time.", gt=0)
     hours_between_preemptions: float = setting(4.0, "The mean that the chosen interval assumes.", gt=0)
     keep: int = setting(3, "Newest checkpoints to keep: at least 2, as only training on proves one sound.", ge=2)
@@ -115,7 +131,7 @@ class Sample(Section):
 
 
 class Export(Section):
-    dir: str | None = setting(None, "Where to write a Hugging Face model. A relative path is in the output folder.")
+    dir: Location = setting("", "Where to write a Hugging Face model. A relative path is in the output folder.")
     dtype: Literal["float32", "bfloat16"] = setting("float32", "Type of the exported weights.")
 
 
@@ -124,8 +140,8 @@ class Config(Section):
     batch: int = setting(16, "Rows in a step, over all hosts.", gt=0)
     context: int = setting(64, "Tokens in a row.", gt=0)
     seed: int = setting(0, "Decides the initial weights and the order of rows.", ge=0, lt=2**31)
-    pretrained: str | None = setting(None, "A Hugging Face name or folder to start from. It sets `model`.")
-    output_dir: str | None = setting(None, "A local folder. Default: `LAUNCHER_OUTPUT_DIR`, else `outputs/CONFIG`.")
+    pretrained: Location = setting("", "A Hugging Face name or folder to start from. It sets `model`.")
+    output_dir: Location = setting("", "A local folder. Default: `LAUNCHER_OUTPUT_DIR`, else `outputs/CONFIG`.")
     model: Model = Model()
     lora: Lora = Lora()
     data: Data = Data()

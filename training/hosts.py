@@ -70,6 +70,13 @@ def barrier(name: str) -> None:
         multihost_utils.sync_global_devices(name)
 
 
+def gather(array: jax.Array) -> np.ndarray:
+    """The whole array, on every host. All hosts must call this together."""
+    if array.is_fully_addressable or array.is_fully_replicated:
+        return np.asarray(array)
+    return multihost_utils.process_allgather(array, tiled=True)
+
+
 def say(line: str) -> None:
     if jax.process_index() == 0:
         print(line, flush=True)

@@ -5,9 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.experimental import multihost_utils
 
+from training import hosts
 from training.config import Config, flatten
 from training.data.rows import Dataset
 from training.errors import UserError
@@ -25,17 +24,13 @@ def describe(config: Config, dataset: Dataset, frozen: Weights) -> dict[str, Any
         "data.tokenizer": f"{dataset.tokenizer.sha256:.12}",
         "data.train": f"{index.tokens} tokens with SHA-256 {index.sha256:.12}",
         "data.holdout": None if config.data.eval else config.data.holdout,
-        "pretrained": f"weights with checksum {int(_checksum(frozen)):08x}" if frozen else config.pretrained,
+        "pretrained": f"weights with checksum {int(_checksum(frozen)):08x}" if frozen else config.pretrained or None,
     }
 
 
 def compare(saved: dict[str, Any], now: dict[str, Any], where: str) -> list[str]:
     """Refuses what cannot change, and returns a line for each change that is allowed."""
-    changes = {
-        key: f"{key} is {now.get(key)}, but was {saved.get(key)}"
-        for key in now | saved
-        if now.get(key) != saved.get(key)
-    }
+    changes = {key: _change(key, now.get(key), saved.get(key)) for key in now | saved if now.get(key) != saved.get(key)}
     if refused := [line for key, line in changes.items() if key.startswith(FIXED)]:
         raise UserError(
             f"This config does not fit the checkpoint {where}:\n  " + "\n  ".join(refused) + "\n"
@@ -44,20 +39,20 @@ def compare(saved: dict[str, Any], now: dict[str, Any], where: str) -> list[str]
     return list(changes.values())
 
 
+def _change(key: str, now: Any, saved: Any) -> str:
+    if key == "data.holdout" and None in (now, saved):  # how a checkpoint says that data.eval was set
+        change = "set, but was not" if now is None else "not set, but was"
+        return f"data.eval is {change}, which changes how much of data.train is trained on"
+    return f"{key} is {now}, but was {saved}"
+
+
 def sha256(weights: Weights) -> str:
     """Gathers one array at a time, so it needs little memory and is the same for any mesh."""
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(name.encode())
-        digest.update(gather(weights[name]).tobytes())
+        digest.update(hosts.gather(weights[name]).tobytes())
     return digest.hexdigest()
-
-
-def gather(array: jax.Array) -> np.ndarray:
-    """The whole array, on every host. All hosts must call this together."""
-    if array.is_fully_addressable or array.is_fully_replicated:
-        return np.asarray(array)
-    return multihost_utils.process_allgather(array, tiled=True)
 
 
 @jax.jit

@@ -128,13 +128,14 @@ class Reporter:
         run, config = self._run, self._run.config
         record: Record = {"step": step} | {name: float(value) for name, value in jax.device_get(stats).items()}
         run.require_finite(step, loss=record["loss"], grad_norm=record["grad_norm"])
-        if params_to_evaluate or step == 1 or step % config.log.every == 0:
+        if params_to_evaluate is not None or step == 1 or step % config.log.every == 0:
             run.checkpoints.check()
-            speed = (step - self._since_step) * config.batch * config.context / (time.monotonic() - self._since)
+            tokens = (step - self._since_step) * config.batch * config.context
+            speed = tokens / (time.monotonic() - self._since)
             record["tokens_per_second"] = speed
             if self._peak:
                 record["mfu"] = speed * hardware.flops_per_token(config) / (self._peak * run.mesh.size)
-            if params_to_evaluate:
+            if params_to_evaluate is not None:
                 record["eval_loss"] = run.evaluate(params_to_evaluate)
                 run.require_finite(step, eval_loss=record["eval_loss"])
             run.metrics.add(record)
@@ -152,8 +153,11 @@ def _profiled[T](steps: Iterator[tuple[int, T]], config: Config) -> Iterator[tup
         for step, item in steps:
             if tracing != (step in window):
                 jax.block_until_ready(jax.live_arrays())  # so that the trace holds whole steps
+                if tracing:
+                    jax.profiler.stop_trace()
+                else:
+                    jax.profiler.start_trace(f"{config.output_dir}/profile")
                 tracing = not tracing
-                jax.profiler.start_trace(f"{config.output_dir}/profile") if tracing else jax.profiler.stop_trace()
             yield step, item
     finally:
         if tracing:

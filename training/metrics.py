@@ -5,35 +5,33 @@ once, whatever was lost or redone. Files come from host 0, whose output folder s
 """
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 from training import hosts
 from training.config import Config
-from training.errors import UserError
+from training.errors import UserError, explained
 
 FORMAT = 1
+EVENTS_SUFFIX = ".tpu-stacks"  # tells our event files from any others in the folder
 Record = dict[str, float]
 
 
 class Metrics:
     def __init__(self, config: Config, history: list[Record]) -> None:
         self.history = list(history)
-        self._steps, self._folder = config.steps, Path(config.output_dir or "")
+        self._steps, self._folder = config.steps, Path(config.output_dir)
         self._writes = hosts.index() == 0
         self._board = self._wandb = None
         if not self._writes:
             return
-        (self._folder / "result.json").unlink(missing_ok=True)  # from when the run had fewer steps
-        self._replace("metrics.jsonl", "".join(map(_json_line, history)))
-        if config.log.tensorboard:
-            from tensorboardX import SummaryWriter
-
-            shutil.rmtree(self._folder / "tensorboard", ignore_errors=True)
-            self._board = SummaryWriter(str(self._folder / "tensorboard"), purge_step=0, flush_secs=10)
-            for record in history:
-                self._plot(record)
+        with explained(f"write metrics to {self._folder}"):
+            (self._folder / "result.json").unlink(missing_ok=True)  # from when the run had fewer steps
+            self._replace("metrics.jsonl", "".join(map(_json_line, history)))
+            if config.log.tensorboard:
+                self._board = _start_tensorboard(self._folder / "tensorboard")
+        for record in history:
+            self._plot(record)
         if config.log.wandb:
             self._wandb = _start_wandb(config)
 
@@ -79,6 +77,14 @@ def progress_line(record: Record, steps: int) -> str:
 
 def _json_line(record: Record) -> str:
     return json.dumps({"format": FORMAT} | record) + "\n"
+
+
+def _start_tensorboard(folder: Path) -> Any:
+    from tensorboardX import SummaryWriter
+
+    for earlier in folder.glob(f"events.out.tfevents.*{EVENTS_SUFFIX}"):
+        earlier.unlink()
+    return SummaryWriter(str(folder), purge_step=0, flush_secs=10, filename_suffix=EVENTS_SUFFIX)
 
 
 def _start_wandb(config: Config) -> Any:

@@ -13,10 +13,15 @@ from training.sharding import by_rows
 Rotation = tuple[jax.Array, jax.Array]
 
 
+def is_adapter(name: str) -> bool:
+    """Whether the weight of this dotted name belongs to LoRA, and not to the base."""
+    return name.endswith((".lora_a", ".lora_b"))
+
+
 class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, std: float, rngs: nnx.Rngs, lora: Lora | None = None) -> None:
         self.weight = nnx.Param(std * jax.random.normal(rngs.params(), (outputs, inputs)))
-        self.lora_scale = lora.alpha / lora.rank if lora else 0.0
+        self.lora_scale = lora.scale if lora else 0.0
         if lora:
             self.lora_a = nnx.LoRAParam(inputs**-0.5 * jax.random.normal(rngs.params(), (lora.rank, inputs)))
             self.lora_b = nnx.LoRAParam(jnp.zeros((outputs, lora.rank)))

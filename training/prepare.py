@@ -4,8 +4,7 @@ import argparse
 import sys
 
 from training.data import shards, tokenizer
-from training.errors import UserError
-from training.storage import explained
+from training.errors import UserError, explained
 
 
 def main() -> None:

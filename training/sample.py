@@ -6,12 +6,25 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from training.config import Config
 from training.data.rows import Dataset
+from training.errors import UserError
 from training.loss import logits
 from training.step import Steps, Weights
 
 TEMPERATURE = 0.7
 WINDOW = 256  # most tokens that the model looks back on
+
+
+def prompt_tokens(config: Config, dataset: Dataset) -> list[int]:
+    tokenizer, prompt = dataset.tokenizer, config.sample.prompt
+    if not dataset.train.corpus.index.conversations:
+        return tokenizer.start + tokenizer.encode([prompt])[0].tolist()
+    try:
+        text = tokenizer.template.render([{"role": "user", "content": prompt}], True, "sample.prompt")
+    except UserError as error:
+        raise UserError(f"{error}. To train without a sample, set sample.tokens=0.") from None
+    return tokenizer.encode([text])[0].tolist()
 
 
 def sample(steps: Steps, weights: Weights, dataset: Dataset, mesh: Mesh) -> str:
@@ -26,11 +39,7 @@ def sample(steps: Steps, weights: Weights, dataset: Dataset, mesh: Mesh) -> str:
         return jax.random.categorical(key, logits(hidden, model.head)[: tokenizer.size] / TEMPERATURE)
 
     next_token = jax.jit(choose, out_shardings=NamedSharding(mesh, P()))
-    if dataset.train.corpus.index.conversations:
-        prompt = tokenizer.template.render([{"role": "user", "content": config.sample.prompt}], True)
-        tokens = tokenizer.encode([prompt])[0].tolist()
-    else:
-        tokens = tokenizer.start + tokenizer.encode([config.sample.prompt])[0].tolist()
+    tokens = prompt_tokens(config, dataset)
     for turn in range(config.sample.tokens):
         recent = np.array(tokens[-window:], np.int32)
         token = int(next_token(weights, np.pad(recent, (0, window - len(recent))), len(recent) - 1, turn))

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from training import sharding
 from training.config import Config
 from training.loss import IGNORE, summed_loss
-from training.model import Decoder
+from training.model import Decoder, is_adapter
 
 Weights = dict[str, jax.Array]  # by dotted name, such as layers.0.q_proj.weight
 Batch = tuple[jax.Array, jax.Array]  # inputs and targets, each (passes, rows, context)
@@ -44,7 +44,7 @@ class Steps:
             return jax.tree.map(lambda a, s: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=s), tree, where)
 
         self.abstract_state: State = placed(jax.eval_shape(self._init))
-        self.abstract_base: Weights = placed({n: w for n, w in _weights(variables).items() if ".lora_" not in n})
+        self.abstract_base: Weights = placed({n: w for n, w in _weights(variables).items() if not is_adapter(n)})
         state, everywhere = sharding.of_weights(self.abstract_state, mesh), NamedSharding(mesh, P())
         self.init = jax.jit(self._init, out_shardings=state, donate_argnums=0)
         self.train = jax.jit(self._train, out_shardings=(state, everywhere), donate_argnums=0)
@@ -80,7 +80,8 @@ class Steps:
             (loss, grads), _ = jax.lax.scan(lambda sums, part: (optax.tree.add(sums, one_pass(part)), ()), zero, batch)
         updates, optimizer = self._optimizer.update(grads, state.optimizer, state.params)
         new = State(optax.apply_updates(state.params, updates), optimizer)
-        return new, {"loss": loss, "grad_norm": optax.tree.norm(grads), "lr": self.schedule(optimizer[1][0].count - 1)}
+        _clipping, (adam, _decay, _rate) = state.optimizer  # Adam counts the steps taken before this one
+        return new, {"loss": loss, "grad_norm": optax.tree.norm(grads), "lr": self.schedule(adam.count)}
 
     def _evaluate(self, params: Weights, frozen: Weights, batch: Batch) -> tuple[jax.Array, jax.Array]:
         losses = jax.lax.map(lambda part: self._loss(params, frozen, *part), batch)

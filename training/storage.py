@@ -1,7 +1,6 @@
 """One way to reach a local or gs:// path."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
 
 import fsspec
 from fsspec import AbstractFileSystem
@@ -10,6 +9,8 @@ from training.errors import UserError
 
 
 def locate(url: str) -> tuple[AbstractFileSystem, str]:
+    if not url:
+        raise UserError("A path is empty, as when a shell variable is not set. For the working directory, write a dot.")
     if url.startswith("gs://"):
         return fsspec.url_to_fs(url.rstrip("/"), use_listings_cache=False)  # other hosts write there too
     if "://" in url:
@@ -22,14 +23,6 @@ def absolute(url: str) -> str:
     return url.rstrip("/") if url.startswith("gs://") else locate(url)[1]
 
 
-@contextmanager
-def explained(purpose: str) -> Iterator[None]:
-    """Turns a refusal by the disk or the bucket into a message."""
-    try:
-        yield
-    except Exception as error:
-        # gcsfs and Google's clients have classes of their own, which local runs should not have to import.
-        if isinstance(error, OSError) or type(error).__module__.startswith(("gcsfs.", "google.")):
-            reason = f"{type(error).__name__}: {error}"
-            raise UserError(f"Cannot {purpose} ({reason}). Check the path, its permissions and free space.") from None
-        raise
+def canonical(url: str) -> str:
+    """The same text for every spelling of one place, through links too."""
+    return absolute(url) if url.startswith("gs://") else os.path.realpath(absolute(url))

@@ -11,29 +11,30 @@ from training.checkpoint import Checkpoints
 from training.config import Config
 from training.data import rows
 from training.data.rows import Dataset
-from training.errors import RunFailed, UserError
+from training.errors import RunFailed, UserError, explained
 from training.hf import architecture, export, weights
 from training.loop import Run, run_steps
 from training.metrics import Metrics
-from training.sample import sample
+from training.sample import prompt_tokens, sample
 from training.step import State, Steps, Weights
-from training.storage import explained
 
 
 def train(config: Config) -> bool:
     """Returns True when the run is finished, and False when it has saved and stopped on SIGTERM."""
     with explained(f"create {config.output_dir}"):
-        Path(config.output_dir or "").mkdir(parents=True, exist_ok=True)
+        Path(config.output_dir).mkdir(parents=True, exist_ok=True)
     with explained("read the model or the data"):
         config = architecture.adopt(config) if config.pretrained else config
         dataset = rows.load(config)
     config = _fit_vocabulary(config, dataset.tokenizer.size)
+    if config.sample.tokens:
+        prompt_tokens(config, dataset)  # a prompt that is refused should not wait for the last step
 
     jax.config.update("jax_disable_most_optimizations", not config.compute.optimize)
     hosts.connect()
     config = config.model_copy(update={"compute": hardware.choose_compute(config, jax.local_devices()[0])})
     mesh = sharding.make_mesh(config)
-    checkpoints = Checkpoints(config.checkpoint.dir or "", config.checkpoint.keep)
+    checkpoints = Checkpoints(config.checkpoint.dir, config.checkpoint.keep)
     with jax.set_mesh(mesh):
         steps = Steps(config, mesh)
         _introduce(config, steps, dataset, mesh)
@@ -90,7 +91,8 @@ def _finish(run: Run, state: State) -> None:
 
     if config.export.dir:
         with explained(f"export to {config.export.dir}"):
-            hosts.say(f"exported to {export.write(config, params | run.frozen, run.dataset.tokenizer)}")
+            export.write(config, params | run.frozen, run.dataset.tokenizer)
+        hosts.say(f"exported to {config.export.dir}")
     if config.sample.tokens:
         text = sample(run.steps, params | run.frozen, run.dataset, run.mesh)
         printable = ("".join(c if c.isprintable() else " " for c in line) for line in text.splitlines())

@@ -1,4 +1,6 @@
+import os
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -20,6 +22,47 @@ def test_overrides_take_the_fields_own_type():
     assert (config.data.train, config.data.eval, config.eval.batches) == (("a", "b"), ("2024",), None)
 
 
+def test_only_a_list_setting_reads_brackets_and_its_items_stay_text():
+    words = ["sample.prompt=[INST] hi", "data.train=[2023,010,no]", "data.eval=[2024-13-01, gs://b/x]", "log.wandb=[a]"]
+    config = arguments.parse(["tiny", *words])
+    assert (config.sample.prompt, config.log.wandb) == ("[INST] hi", "[a]")
+    assert (config.data.train, config.data.eval) == (("2023", "010", "no"), ("2024-13-01", "gs://b/x"))
+    assert arguments.parse(["tiny", "data.eval=[]"]).data.eval == ()
+
+
+def test_a_tilde_means_home_for_every_output(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = arguments.parse(["lora", "output_dir=~/out"])
+    folders = (config.output_dir, config.checkpoint.dir, config.export.dir)
+    assert folders == (f"{tmp_path}/out", f"{tmp_path}/out/checkpoints", f"{tmp_path}/out/model")
+    assert arguments.parse(["lora", "export.dir=~/tuned"]).export.dir == f"{tmp_path}/tuned"
+
+
+def test_null_unsets_a_path():
+    config = arguments.parse(["finetune", "pretrained=null", "export.dir=null", "output_dir=null"])
+    assert (config.pretrained, config.export.dir, config.output_dir) == ("", "", "outputs/finetune")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "pretrained=gs://b/tuned export.dir=gs://b/tuned/",
+        "pretrained=outputs/lora/model",
+        "pretrained=link output_dir=. export.dir=other/../base",
+        "data.tokenizer=base output_dir=base export.dir=.",
+        "data.train=gs://b/shards export.dir=gs://b/shards",
+        "data.eval=[a,base] output_dir=. export.dir=link",
+    ],
+)
+def test_an_export_never_overwrites_an_input(tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    Path("base").mkdir()
+    Path("link").symlink_to("base")
+    with pytest.raises(UserError, match=f"would overwrite {words.partition('=')[0]}"):
+        arguments.parse(["lora", *words.split()])
+    assert arguments.parse(["lora", *words.split(), "export.dir=gs://b/tuned-2"]).export.dir == "gs://b/tuned-2"
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -33,6 +76,10 @@ def test_overrides_take_the_fields_own_type():
         ("tiny --steps 3", "Expected key=value"),
         ("data.train=[a", "write a list as [a,b]"),
         ("output_dir=gs://b/x", "must be a local folder"),
+        ("export.dir=s3://b/x", "Cannot use s3://b/x: a path must be local or start with gs://"),
+        ("data.train=", "data.train: a path is empty"),
+        ("data.eval=", "data.eval: a path is empty"),
+        ("data.train=[a,'']", "data.train: a path is empty"),
         ("tinny", "one of: 125m, 1b"),
     ],
 )
@@ -67,6 +114,18 @@ def test_a_file_from_windows_reads_the_same(tmp_path):
 def test_the_command_exits_2_without_a_traceback():
     done = subprocess.run([sys.executable, "-m", "training", "stpes=3"], cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (2, "error: Unknown setting stpes. Did you mean steps?\n")
+
+
+def test_a_nested_trainer_waits_for_the_other_hosts_after_an_error(tmp_path):
+    shutil.copytree(ROOT / "training", tmp_path / "tpu_stacks/training")
+    script = (
+        "import runpy, sys, types\n"
+        "sys.modules['tpu_stacks.training.hosts'] = types.SimpleNamespace(leave=lambda patience: print('waited'))\n"
+        "runpy.run_module('tpu_stacks.training', run_name='__main__')"
+    )
+    env = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+    done = subprocess.run([sys.executable, "-c", script, "stpes=3"], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "waited\n")
 
 
 def test_hosts_install_what_the_extra_pins():

@@ -201,3 +201,11 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
+
+
+@pytest.mark.parametrize(("source", "out"), [("", "shards"), ("a.txt", "")])
+def test_an_empty_path_is_not_the_working_directory(tmp_path, monkeypatch, source, out):
+    monkeypatch.chdir(tmp_path)
+    Path("a.txt").write_text("text")
+    with pytest.raises(UserError, match="A path is empty"):
+        shards.write([source], tokenizer.Bytes(), out)

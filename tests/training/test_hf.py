@@ -85,6 +85,13 @@ def test_weights_that_do_not_fit_are_refused(saved, tmp_path, change, message):
         saved[1]()
 
 
+@pytest.mark.parametrize("index", [{"metadata": {}}, {"weight_map": ["a"]}, {"weight_map": {"a": 1}}])
+def test_an_index_that_names_no_files_is_refused(tmp_path, index):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(UserError, match="has no weight_map"):
+        weights.load(arguments.parse(["tiny", f"pretrained={tmp_path}"]), {}, as_stored=False)
+
+
 @pytest.mark.e2e
 def test_lora_trains_only_its_targets_and_the_merged_export_is_the_same_model(saved, train, tmp_path, capsys):
     answer = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}

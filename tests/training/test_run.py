@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from training import arguments, hardware, loop
+from training import arguments, hardware, identity, loop
 from training.checkpoint import Checkpoints
 from training.errors import RunFailed, UserError
+from training.metrics import Metrics
 
 pytestmark = pytest.mark.e2e
 
@@ -39,6 +40,7 @@ def test_a_run_reports_everywhere_and_resumes_only_as_itself(train, tmp_path, ca
         ("model.layers=2", "model.layers is 2, but was 1"),
         ("batch=4", "batch is 4, but was 8"),
         (f"data.train={tmp_path}/other.txt", "data.train is 1089 tokens"),
+        (f"data.eval={tmp_path}/other.txt", "data.eval is set, but was not"),
         ("steps=5", "is at step 6"),
     ):
         with pytest.raises(UserError, match=re.escape(named)):
@@ -70,3 +72,36 @@ def test_a_checkpoint_that_differs_fails_the_run_and_steps_never_wait_for_themse
         train("steps=3")
     assert not (tmp_path / "out/result.json").exists()
     assert events == ["dispatched", "dispatched", 1, "dispatched", 2, 3]
+
+
+def test_dropping_the_evaluation_data_is_refused_by_its_name():
+    with pytest.raises(UserError, match=r"data\.eval is not set, but was"):
+        identity.compare({"data.holdout": None}, {"data.holdout": 0.01}, "checkpoints/1")
+
+
+def test_a_restart_replaces_its_own_events_and_no_other_file(tmp_path):
+    theirs = {tmp_path / "tensorboard" / name for name in ("notes.txt", "events.out.tfevents.1.laptop")}
+    (tmp_path / "tensorboard").mkdir()
+    for file in theirs:
+        file.write_text("theirs")
+    config = arguments.parse(["tiny", f"output_dir={tmp_path}", "log.tensorboard=true"])
+    Metrics(config, [{"step": 1, "undone": 1.0}]).close()
+    (first,) = set(tmp_path.glob("tensorboard/*")) - theirs
+    first.rename(first.with_name(first.name.replace("tfevents.", "tfevents.0")))  # as if from an earlier second
+    Metrics(config, [{"step": 1, "redone": 1.0}]).close()
+    (second,) = set(tmp_path.glob("tensorboard/*")) - theirs
+    assert b"redone" in second.read_bytes()
+    assert [file.read_text() for file in theirs] == ["theirs"] * 2
+
+
+@pytest.mark.parametrize("failure", ["raise_exception('no system message')", "1 + 'a'"])
+def test_a_prompt_that_the_template_refuses_stops_the_run_before_training(train, tmp_path, word_tokenizer, failure):
+    file = word_tokenizer / "tokenizer_config.json"
+    settings = json.loads(file.read_text())
+    guard = "{% if messages[0].role != 'system' %}{{ " + failure + " }}{% endif %}"
+    file.write_text(json.dumps(settings | {"chat_template": guard + settings["chat_template"]}))
+    messages = [{"role": role, "content": "one"} for role in ("system", "user", "assistant")]
+    (tmp_path / "chats.jsonl").write_text(f"{json.dumps({'messages': messages})}\n" * 9)
+    with pytest.raises(UserError, match=r"sample\.prompt: the chat template of .* fails here: .*sample\.tokens=0"):
+        train(f"data.train={tmp_path}/chats.jsonl", f"data.tokenizer={word_tokenizer}", "sample.tokens=2")
+    assert not (tmp_path / "out/checkpoints").exists()

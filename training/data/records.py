@@ -54,7 +54,7 @@ def find(patterns: Sequence[str]) -> dict[str, int]:
     return files
 
 
-def read(url: str, advance: Callable[[int], object] = lambda size: None) -> Iterator[Text | Chat]:
+def read(url: str, advance: Callable[[int], object]) -> Iterator[Text | Chat]:
     """The records of one file. `advance` is told how many more of its bytes have been read."""
     if url == BUILT_IN:
         from pydoc_data.topics import topics

@@ -39,8 +39,9 @@ class Tokenizer(ABC):
         encoded = iter(self.encode([record.text for record in group if isinstance(record, Text)]))
         for record in group:
             if isinstance(record, Text):
-                parts: list[Any] = [self.start * record.first, next(encoded), self.end * record.last]
-                yield np.concatenate(parts, dtype=np.uint32, casting="unsafe"), None
+                start = self.start if record.first else []
+                end = self.end if record.last else []
+                yield np.concatenate([start, next(encoded), end], dtype=np.uint32, casting="unsafe"), None
             else:
                 whole, edges = self.template.answers(record)
                 tokens, *prefixes = self.encode([whole, *edges])
@@ -104,9 +105,9 @@ class HuggingFace(Tokenizer):
             raise UserError(f'{name} names no token to end a document. Add "eos_token" to its tokenizer_config.json.')
         dressed = self._core.encode("a", padding=None, truncation=None).ids
         self.start, self.end = dressed[: dressed.index(self.encode(["a"])[0][0])], [eos]
-        source = self._files.get("chat_template.jinja", b"").decode() or settings.get("chat_template")
+        source = self._files.get("chat_template.jinja", b"").decode() or settings.get("chat_template", "")
         if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+            source = {entry["name"]: entry["template"] for entry in source}.get("default", "")
         self.template = ChatTemplate(source, special, name)
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:

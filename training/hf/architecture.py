@@ -36,10 +36,10 @@ REQUIRED = {
 
 def adopt(config: Config) -> Config:
     """The config with the architecture of `config.pretrained`."""
-    source = Repository(config.pretrained or "").json("config.json")
+    source = Repository(config.pretrained).json("config.json")
     if source is None:
         raise UserError(f"{config.pretrained} has no config.json, so it is not a Hugging Face model.")
-    model = to_model(source, config.context, config.pretrained or "")
+    model = to_model(source, config.context, config.pretrained)
     for key in sorted(config.model.model_fields_set):
         if getattr(config.model, key) != getattr(model, key):
             raise UserError(

@@ -1,7 +1,6 @@
 """Writes a model that transformers loads, with any adapters merged in."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,19 +12,16 @@ from training.config import Config
 from training.data.tokenizer import Tokenizer
 from training.hf.architecture import from_model, tensor_name
 from training.hf.repository import Repository
-from training.identity import gather
+from training.model import is_adapter
 from training.step import Weights
 from training.storage import locate
 
 SHARD_BYTES = 2 << 30  # also bounds a host's memory
 
 
-def write(config: Config, weights: Weights, tokenizer: Tokenizer, shard_bytes: int = SHARD_BYTES) -> str:
-    """All hosts gather the weights together, and host 0 writes them. Returns the folder."""
-    folder = config.export.dir or ""
-    if "://" not in folder:
-        folder = str(Path(config.output_dir or "") / Path(folder).expanduser())
-    fs, root = locate(folder)
+def write(config: Config, weights: Weights, tokenizer: Tokenizer, shard_bytes: int = SHARD_BYTES) -> None:
+    """All hosts gather the weights together, and host 0 writes them."""
+    fs, root = locate(config.export.dir)
     dtype, writes = jnp.dtype(config.export.dtype), hosts.index() == 0
 
     def put(name: str, data: bytes) -> None:
@@ -38,7 +34,7 @@ def write(config: Config, weights: Weights, tokenizer: Tokenizer, shard_bytes: i
     for stale in ("config.json", "model.safetensors"):
         if writes and fs.exists(f"{root}/{stale}"):
             fs.rm(f"{root}/{stale}")
-    sizes = {name: weight.size * dtype.itemsize for name, weight in sorted(weights.items()) if ".lora_" not in name}
+    sizes = {name: weight.size * dtype.itemsize for name, weight in sorted(weights.items()) if not is_adapter(name)}
     shards = _group(sizes, shard_bytes)
     where: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
@@ -50,14 +46,13 @@ def write(config: Config, weights: Weights, tokenizer: Tokenizer, shard_bytes: i
     put("model.safetensors.index.json", _json({"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}))
     for name, data in (tokenizer.files() | description).items():
         put(name, data)
-    return folder
 
 
 def _merged(name: str, weights: Weights, config: Config) -> np.ndarray:
-    weight, layer = gather(weights[name]).astype(np.float32), name.removesuffix(".weight")
+    weight, layer = hosts.gather(weights[name]).astype(np.float32), name.removesuffix(".weight")
     if f"{layer}.lora_a" in weights:
-        a, b = gather(weights[f"{layer}.lora_a"]), gather(weights[f"{layer}.lora_b"])
-        weight += config.lora.alpha / config.lora.rank * (b @ a)
+        a, b = hosts.gather(weights[f"{layer}.lora_a"]), hosts.gather(weights[f"{layer}.lora_b"])
+        weight += config.lora.scale * (b @ a)
     return weight
 
 

@@ -8,20 +8,19 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from training.config import Config
-from training.errors import UserError
+from training.errors import UserError, explained
 from training.hf.architecture import tensor_name
 from training.hf.repository import Repository
 from training.step import Weights
-from training.storage import explained
 
+INDEX = "model.safetensors.index.json"
 HEAD, EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 
 
 def load(config: Config, like: Weights, as_stored: bool) -> Weights:
     """Arrays with the names, shapes and shardings of `like`, in float32 or `as_stored`."""
-    repository = Repository(config.pretrained or "")
-    index = repository.json("model.safetensors.index.json")
-    files = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
+    repository = Repository(config.pretrained)
+    files = _files(repository)
     if config.model.tie_embeddings:  # some files repeat the table as the head
         like = like | {HEAD: like[EMBEDDING]}
     weights: Weights = {}
@@ -38,6 +37,16 @@ def load(config: Config, like: Weights, as_stored: bool) -> Weights:
     if config.model.tie_embeddings and HEAD in weights and not (weights.pop(HEAD) == weights[EMBEDDING]).all():
         raise UserError(f"{repository.name} ties its embeddings, but has another {HEAD}. Correct tie_word_embeddings.")
     return weights
+
+
+def _files(repository: Repository) -> list[str]:
+    index = repository.json(INDEX)
+    if not index:
+        return ["model.safetensors"]
+    where = index.get("weight_map")
+    if not isinstance(where, dict) or not all(isinstance(file, str) for file in where.values()):
+        raise UserError(f"{INDEX} of {repository.name} has no weight_map from tensors to files. Download it again.")
+    return sorted(set(where.values()))
 
 
 def _read(path: Path, like: Weights, as_stored: bool, where: str) -> Weights:
