@@ -7,8 +7,8 @@ import pulumi
 import pulumi_gcp as gcp
 from pulumi import Input, Output, Resource, ResourceOptions
 
+from infra import context
 from infra.history import History
-from launcher.values.errors import LauncherError
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,12 @@ class Accounts:
     async def _once_visible(self, email: str) -> str:
         from launcher.adapters.google.accounts import await_account
 
-        try:
+        with context.plain_errors():
             await asyncio.to_thread(await_account, self.project, email)
-        except LauncherError as error:
-            raise pulumi.RunError(str(error)) from None
         return email
+
+    def path(self, account: Account) -> Output[str]:
+        return Output.format("projects/{}/serviceAccounts/{}", self.project, account.email)
 
     def grant(self, account: Account, role: Input[str], name: str = "") -> None:
         """`name` stands for a role that is not known yet."""

@@ -6,8 +6,9 @@ import pulumi
 import pulumi_gcp as gcp
 from pulumi import ComponentResource, Output, Resource, ResourceOptions
 
-from infra import context, github, limits, network, storage
+from infra import context, github, network, releaser, vault
 from infra.accounts import Accounts
+from infra.bucket import Bucket, plan_bucket
 from infra.history import History
 from launcher.values import access, naming
 from launcher.values.base import Base
@@ -47,12 +48,12 @@ def create(config: BaseConfig) -> Output[Base]:
     # A renamed stack has a new owner id. Its resources keep their names.
     owner = history.first("Network").get("name", "").removeprefix("tpus-") or context.owner()
     labels = naming.labels(pulumi.get_stack(), owner)
-    bucket_plan = storage.plan_bucket(project, owner, config, history)
-    own_secrets = storage.plan_secrets(project, owner, config, history)
+    bucket_plan = plan_bucket(project, owner, config, history)
+    own_secrets = vault.plan_secrets(project, owner, config, history)
 
     services = _services(project, config)
     after_apis = ResourceOptions(depends_on=services)
-    bucket = storage.Bucket(bucket_plan, project, labels, after_apis)
+    bucket = Bucket(bucket_plan, project, labels, after_apis)
     accounts = Accounts(project, owner, history, after_apis)
 
     worker = accounts.create("worker", "The identity of tpu-stacks hosts")
@@ -60,9 +61,9 @@ def create(config: BaseConfig) -> Output[Base]:
         accounts.grant(worker, role)
     for role in ("roles/storage.objectUser", "roles/storage.legacyBucketReader"):
         bucket.grant(worker, role)
-    secrets = storage.secrets(project, config.secrets, own_secrets, worker, labels, after_apis)
+    secrets = vault.secrets(project, config.secrets, own_secrets, worker, labels, after_apis)
 
-    releaser, workflow = limits.releaser(accounts, bucket, config.region, labels)
+    limits_account, workflow = releaser.create(accounts, bucket, config.region, labels)
     previewer, provider = github.previewer(accounts, bucket, config.github_repository)
 
     name = f"tpus-{owner}"
@@ -81,12 +82,12 @@ def create(config: BaseConfig) -> Output[Base]:
         network=vpc.id,
         subnetwork=subnet.id,
         worker_account=worker.email,
-        limits_account=releaser,
+        limits_account=limits_account,
         limits_workflow=workflow,
         preview_account=previewer,
         preview_provider=provider,
     ).apply(
         lambda known: Base(
-            project=project, region=config.region, limits_region=limits.region_near(config.region), **known
+            project=project, region=config.region, limits_region=releaser.region_near(config.region), **known
         )
     )

@@ -9,7 +9,7 @@ from typing import Any
 import pulumi_gcp as gcp
 from pulumi import Output, Resource, ResourceOptions
 
-from infra import deadline
+from infra import limits, metadata
 from infra.guest import settings
 from infra.site import SCOPES, Site
 from launcher.values import endpoints, hardware, naming
@@ -30,9 +30,9 @@ NORMALIZED = [
 def create(config: ComputeConfig) -> Output[Cluster]:
     site = Site(config, "Instance")
     names = [naming.vm_name(site.name, index) for index in range(config.hosts)]
-    jobs = deadline.hold_vms(site, names)
-    metadata = site.metadata(f"/dev/disk/by-id/google-{DISK_NAME}")
-    machines = [_vm(site, index, name, metadata, jobs) for index, name in enumerate(names)]
+    jobs = limits.hold_vms(site, names)
+    entries = metadata.entries(site, f"/dev/disk/by-id/google-{DISK_NAME}")
+    machines = [_vm(site, index, name, entries, jobs) for index, name in enumerate(names)]
     hosts = [vm.network_interfaces.apply(partial(_host, index, names[index])) for index, vm in enumerate(machines)]
     return site.cluster(Output.all(*hosts), machines)
 
@@ -74,7 +74,7 @@ def _adoption(site: Site, resource: str, kind: str, path: str, ignored: list[str
     return {}
 
 
-def _vm(site: Site, index: int, name: str, metadata: dict[str, Any], jobs: list[Resource]) -> gcp.compute.Instance:
+def _vm(site: Site, index: int, name: str, entries: dict[str, Any], jobs: list[Resource]) -> gcp.compute.Instance:
     config, shape, resource = site.config, site.config.shape, f"host-{index}"
     zone_path = f"projects/{site.base.project}/zones/{site.zone}"
     image_project, _, family = (config.image_family or "").partition("/")
@@ -118,7 +118,7 @@ def _vm(site: Site, index: int, name: str, metadata: dict[str, Any], jobs: list[
         tags=[naming.WORKER_TAG],
         labels=site.labels,
         metadata={
-            **metadata,
+            **entries,
             settings.HOST: str(index),
             "install-nvidia-driver": "True",
             "block-project-ssh-keys": "TRUE",

@@ -3,10 +3,9 @@
 import pulumi_gcp as gcp
 from pulumi import Input, Output
 
+from infra import context
 from infra.accounts import Accounts
-from infra.storage import Bucket
-from launcher.adapters.backend import Backend
-from launcher.values.project import Project
+from infra.bucket import Bucket
 
 VIEWER_ROLES = (
     "roles/cloudscheduler.viewer",
@@ -45,13 +44,13 @@ def previewer(accounts: Accounts, bucket: Bucket, repository: str | None) -> tup
     )
     login = gcp.serviceaccount.IAMMember(
         "github-logs-in",
-        service_account_id=Output.format("projects/{}/serviceAccounts/{}", accounts.project, account.email),
+        service_account_id=accounts.path(account),
         role="roles/iam.workloadIdentityUser",
         member=Output.format("principalSet://iam.googleapis.com/{}/attribute.repository/{}", pool.name, repository),
     )
     accounts.made += [pool, provider, login]
 
-    state = Backend.of(Project.find()).id
+    state = context.backend().id
     if state.startswith("gs://"):
         reads_state = gcp.storage.BucketIAMMember(
             "preview-reads-state", bucket=state.split("/")[2], role="roles/storage.objectViewer", member=account.member

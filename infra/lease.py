@@ -43,7 +43,6 @@ class LeaseResource(Resource, module=NAME, name="Lease"):
         price: Price,
         max_hours: float | None,
         project: str = "",
-        opts: ResourceOptions | None = None,
     ) -> None:
         props = {
             "stack": pulumi.get_stack(),
@@ -56,7 +55,7 @@ class LeaseResource(Resource, module=NAME, name="Lease"):
             "config": _config(),
             "lease": None,
         }
-        super().__init__(LeaseProvider(), name, props, opts)
+        super().__init__(LeaseProvider(), name, props)
         text: Output[str] = vars(self)["lease"]
         Output.from_input(store).apply(context.remember)
         self.lease = text.apply(lambda value: decode(value.encode(), Lease, "The stack's lease"))
@@ -66,14 +65,15 @@ class LeaseResource(Resource, module=NAME, name="Lease"):
         """Count each machine from its creation, since no meter follows if another one fails."""
         made: list[object] = []
 
-        def note(known: list[Any]) -> None:
-            made.append(known[2])
+        def note(known: dict[str, Any]) -> None:
+            made.append(known["machine"])
             with billing.bookkeeping("record a new machine"):
-                billing.note_partial(open_store(known[0]), pulumi.get_stack(), known[1], len(made) / len(machines))
+                share = len(made) / len(machines)
+                billing.note_partial(open_store(known["store"]), pulumi.get_stack(), known["lease"], share)
 
         if not pulumi.runtime.is_dry_run():
             for machine in machines:
-                Output.all(self._store, self.lease, vars(machine)["id"]).apply(note)
+                Output.all(store=self._store, lease=self.lease, machine=vars(machine)["id"]).apply(note)
 
 
 class Meter(Resource, module=NAME, name="Meter"):

@@ -1,49 +1,72 @@
-"""The base stack's part in limits: an account that may only release machines, and the workflow that does it."""
+"""A compute stack's limits, held by Cloud Scheduler. Machines depend on these jobs, so none is ever without them."""
 
-from pathlib import Path
+import base64
+import json
+import math
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from urllib.parse import quote
 
 import pulumi_gcp as gcp
-from pulumi import Output
+from pulumi import Input, Resource, ResourceOptions
 
-from infra.accounts import Accounts
-from infra.storage import Bucket
-
-WORKFLOW = Path(__file__).with_name("release.yaml")
-PERMISSIONS = ("compute.instances.stop", "tpu.nodes.delete")  # the second also covers queued requests
+from infra.site import Site
+from launcher.host.layout import LeaseKeys
+from launcher.values.contract import Lease
 
 
-def region_near(region: str) -> str:
-    """Many regions with accelerators lack Cloud Scheduler or Workflows. These three have both."""
-    return {"europe": "europe-west1", "asia": "asia-southeast1"}.get(region.partition("-")[0], "us-central1")
+def cron(deadline: float) -> str:
+    """The first whole minute that is not before the deadline. An earlier deletion would look like a preemption."""
+    at = datetime.fromtimestamp(math.ceil(deadline / 60) * 60, UTC)
+    return f"{at.minute} {at.hour} {at.day} {at.month} *"
 
 
-def releaser(
-    accounts: Accounts, bucket: Bucket, region: str, labels: dict[str, str]
-) -> tuple[Output[str], Output[str]]:
-    """The account's address and the workflow's id."""
-    account = accounts.create("limits", "Releases tpu-stacks machines at their limits")
-    role = gcp.projects.IAMCustomRole(
-        "release-machines",
-        project=accounts.project,
-        role_id=f"tpusRelease_{accounts.owner}",
-        title="Delete TPUs and stop VMs",
-        permissions=list(PERMISSIONS),
-        opts=accounts.opts,
+def hold_tpu(site: Site, path: str) -> list[Resource]:
+    """The Cloud TPU API has no time limit, so a job sends the DELETE itself, needing neither bucket nor workflow."""
+    url = f"https://tpu.googleapis.com/v2/{path}" + ("?force=true" if site.config.queued else "")
+    jobs = [_every_minute(site, "DELETE", [url])]
+    if site.config.max_hours is not None:
+        schedule = site.lease.apply(lambda lease: cron(lease.deadline or 0))
+        jobs.append(_job(site, "deadline", schedule, {"http_method": "DELETE", "uri": url}, retries=5))
+    return jobs
+
+
+def hold_vms(site: Site, names: Sequence[str]) -> list[Resource]:
+    """The VMs hold their deadline themselves."""
+    instances = f"https://compute.googleapis.com/compute/v1/projects/{site.base.project}/zones/{site.zone}/instances"
+    return [_every_minute(site, "POST", [f"{instances}/{name}/stop?discardLocalSsd=true" for name in names])]
+
+
+def _every_minute(site: Site, method: str, targets: list[str]) -> Resource:
+    """Carries out budget and idle orders. It repeats the deadline too, for a machine that appears after it."""
+    objects = f"https://storage.googleapis.com/download/storage/v1/b/{site.bucket}/o"
+
+    def body(lease: Lease) -> str:
+        orders = [f"{objects}/{quote(LeaseKeys(lease.id).order(cause), safe='')}" for cause in ("budget", "idle")]
+        argument = {"deadline": lease.deadline or 0, "orders": orders, "method": method, "targets": targets}
+        return base64.b64encode(json.dumps({"argument": json.dumps(argument)}).encode()).decode()
+
+    target: gcp.cloudscheduler.JobHttpTargetArgsDict = {
+        "http_method": "POST",
+        "uri": f"https://workflowexecutions.googleapis.com/v1/{site.base.limits_workflow}/executions",
+        "headers": {"Content-Type": "application/json"},
+        "body": site.lease.apply(body),
+    }
+    return _job(site, "orders", "* * * * *", target, retries=0)
+
+
+def _job(
+    site: Site, purpose: str, schedule: Input[str], target: gcp.cloudscheduler.JobHttpTargetArgsDict, retries: int
+) -> Resource:
+    # The lease is in the name, so that an old lease's retries end before a new one's machine takes the same name.
+    return gcp.cloudscheduler.Job(
+        purpose,
+        name=site.lease.apply(lambda lease: f"{site.name}-{lease.id}-{purpose}"),
+        project=site.base.project,
+        region=site.base.limits_region,
+        schedule=schedule,
+        time_zone="Etc/UTC",
+        http_target={**target, "oauth_token": {"service_account_email": site.base.limits_account}},
+        retry_config={"retry_count": retries, "min_backoff_duration": "30s"} if retries else None,
+        opts=ResourceOptions(delete_before_replace=True),
     )
-    accounts.grant(account, role.name, "releases")
-    accounts.grant(account, "roles/workflows.invoker")
-    bucket.grant(account, "roles/storage.objectViewer", ["leases"])
-    workflow = gcp.workflows.Workflow(
-        "release",
-        name=f"tpus-release-{accounts.owner}",
-        project=accounts.project,
-        region=region_near(region),
-        description="Releases a stack's machines once its deadline or one of its orders has passed",
-        service_account=Output.format("projects/{}/serviceAccounts/{}", accounts.project, account.email),
-        source_contents=WORKFLOW.read_text("utf-8-sig"),
-        deletion_protection=False,
-        labels=labels,
-        opts=accounts.opts,
-    )
-    accounts.made += [role, workflow]
-    return account.email, workflow.id

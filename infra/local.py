@@ -57,9 +57,10 @@ def create(config: ComputeConfig) -> Output[Cluster]:
 
     lease = LeaseResource("lease", store=store, accelerator=config.accelerator, price=price, max_hours=config.max_hours)
     terms = lease.lease.apply(terms_under)
-    hosts = LocalHosts("hosts", folder, config.hosts, terms).hosts
-    cluster = Output.all(terms, hosts).apply(
-        lambda both: msgspec.structs.replace(both[0], hosts=msgspec.json.decode(both[1], type=tuple[Host, ...]))
+    started = LocalHosts("hosts", folder, config.hosts, terms).hosts
+    hosts = started.apply(lambda text: msgspec.json.decode(text, type=tuple[Host, ...]))
+    cluster = Output.all(terms=terms, hosts=hosts).apply(
+        lambda known: msgspec.structs.replace(known["terms"], hosts=tuple(known["hosts"]))
     )
     Meter("meter", cluster)
     return cluster

@@ -1,31 +1,42 @@
 """From config to resources to the stack's one output: `base` or `cluster`."""
 
-import importlib
-
 import msgspec
 import pulumi
+from pulumi import Output
 from pulumi.runtime.config import get_config_env
 
+from infra import context
 from launcher.adapters.stack_file import drop_fresh_salt
-from launcher.values.config import BaseConfig, parse
-from launcher.values.errors import LauncherError
+from launcher.values.config import BaseConfig, ComputeConfig, parse
+from launcher.values.contract import Cluster
 
 
 def main() -> None:
     drop_fresh_salt(pulumi.get_stack())
-    try:
-        _declare()
-    except LauncherError as error:
-        raise pulumi.RunError(str(error)) from None  # shown without a traceback
+    with context.plain_errors():
+        config = parse(get_config_env() | (pulumi.runtime.config.CONFIG.get() or {}), pulumi.get_stack())
+        for warning in config.warnings:
+            pulumi.log.warn(warning)
+        if isinstance(config, BaseConfig):
+            from infra import base
+
+            pulumi.export("base", base.create(config).apply(_as_json))
+        else:
+            pulumi.export("cluster", _cluster(config).apply(_as_json))
 
 
-def _declare() -> None:
-    config = parse(get_config_env() | (pulumi.runtime.config.CONFIG.get() or {}), pulumi.get_stack())
-    for warning in config.warnings:
-        pulumi.log.warn(warning)
-    if isinstance(config, BaseConfig):
-        output, module = "base", "base"
+def _cluster(config: ComputeConfig) -> Output[Cluster]:
+    """The imports are late, so that a stack loads only its part of the provider."""
+    if config.queued:
+        from infra.queued import create
+    elif config.kind == "tpu":
+        from infra.tpu import create
+    elif config.kind == "gpu":
+        from infra.gce import create
     else:
-        output, module = "cluster", "queued" if config.queued else {"gpu": "gce"}.get(config.kind, config.kind)
-    value = importlib.import_module(f"infra.{module}").create(config)  # each loads only its part of the provider
-    pulumi.export(output, value.apply(lambda record: msgspec.json.decode(msgspec.json.encode(record))))
+        from infra.local import create
+    return create(config)
+
+
+def _as_json(record: object) -> object:
+    return msgspec.json.decode(msgspec.json.encode(record))

@@ -11,47 +11,38 @@ import pulumi
 from pulumi import Output
 from pulumi.dynamic import Resource
 
-from infra import deadline
+from infra import context, limits, metadata
 from infra.guest import settings
 from infra.site import SCOPES, Site
-from infra.tpu import DISK_DEVICE
+from infra.tpu import DISK_DEVICE, node_settings, tier
 from launcher.adapters.google import queue
 from launcher.adapters.machines.tpu import hosts_of
 from launcher.adapters.resources.queued import QueuedProvider
-from launcher.values import naming
 from launcher.values.config import ComputeConfig
 from launcher.values.contract import Cluster, Host
-from launcher.values.errors import LauncherError
 from launcher.values.project import NAME
 from launcher.values.records import decode
 
 
 class QueuedResource(Resource, module=NAME, name="QueuedResource"):
     def __init__(self, name: str, site: Site, path: str) -> None:
-        config, metadata = site.config, site.metadata(DISK_DEVICE)
+        config, entries = site.config, metadata.entries(site, DISK_DEVICE)
         node = {
-            "accelerator_type": config.accelerator,
-            "runtime_version": config.runtime_version,
-            "network_config": {
-                "network": site.base.network,
-                "subnetwork": site.subnetwork,
-                "enable_external_ips": config.external_ips,
-            },
+            "data_disks": [],  # stacks that are up have the key, and any other text replaces the request
+            **node_settings(site),
             "service_account": {"email": site.base.worker_account, "scope": SCOPES},
-            "data_disks": [{"source_disk": site.disk, "mode": site.disk_mode}] if config.disk else [],
-            "tags": [naming.WORKER_TAG],
         }
         props = {
             "path": path,
             "zone": site.zone,
             "node": Output.json_dumps(node, sort_keys=True),
-            "tier": "spot" if config.spot else "reserved" if config.reserved else "on-demand",
+            "tier": tier(config),
             "labels": site.labels,
-            "boot": metadata[settings.BOOT],
-            "metadata": metadata,
+            "boot": entries[settings.BOOT],
+            "metadata": entries,
             "seconds": config.queue_hours * 3600,
         }
-        opts = pulumi.ResourceOptions(depends_on=[*deadline.hold_tpu(site, path), *site.routing])
+        opts = pulumi.ResourceOptions(depends_on=[*limits.hold_tpu(site, path), *site.routing])
         super().__init__(QueuedProvider(), name, props, opts)
 
 
@@ -60,7 +51,7 @@ def create(config: ComputeConfig) -> Output[Cluster]:
     path = f"projects/{site.base.project}/locations/{site.zone}/queuedResources/{site.name}"
     request = QueuedResource("tpu", site, path)
 
-    async def hosts(known: list[Any]) -> list[Host]:
+    async def hosts(known: dict[str, Any]) -> list[Host]:
         if pulumi.runtime.is_dry_run():
             return _last_hosts(site)
         loop = asyncio.get_running_loop()
@@ -68,13 +59,11 @@ def create(config: ComputeConfig) -> Output[Cluster]:
         def report(message: str) -> None:
             loop.call_soon_threadsafe(pulumi.log.info, message)
 
-        try:
-            node = await asyncio.to_thread(queue.wait, path, config.queue_hours * 3600, known[1].deadline, report)
-        except LauncherError as error:
-            raise pulumi.RunError(str(error)) from None
+        with context.plain_errors():
+            node = await asyncio.to_thread(queue.wait, path, config.queue_hours * 3600, known["lease"].deadline, report)
         return list(hosts_of(node))
 
-    return site.cluster(Output.all(request.id, site.lease).apply(hosts), [request])
+    return site.cluster(Output.all(filed=request.id, lease=site.lease).apply(hosts), [request])
 
 
 def _last_hosts(site: Site) -> list[Host]:

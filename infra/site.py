@@ -1,6 +1,5 @@
 """Where and on what terms a cloud stack's machines are made. TPUs and GPU VMs share all of this."""
 
-import json
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,18 +8,17 @@ from zlib import crc32
 import pulumi
 from pulumi import Input, Output, Resource, ResourceOptions
 
-from infra import context, startup
+from infra import context
 from infra.guest import settings
 from infra.history import History, Outputs, base_of
 from infra.lease import LeaseResource, Meter
-from launcher.adapters import identity
-from launcher.values import catalog, endpoints, naming
+from launcher.values import catalog, naming
 from launcher.values.config import ComputeConfig
-from launcher.values.contract import Cluster, Host
+from launcher.values.contract import Cluster
 from launcher.values.settings import refuse
 from launcher.values.units import dollars
 
-MACHINE_TYPES = {"V2Vm": "a plain TPU", "QueuedResource": "a queued TPU", "Instance": "GPU VMs"}
+RESOURCE_TYPES = {"V2Vm": "a plain TPU", "QueuedResource": "a queued TPU", "Instance": "GPU VMs"}
 SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]  # IAM does the restricting
 LEASE_PATH = f'labels["{naming.LEASE_LABEL}"]'
 MOUNTS_PATH = f'metadata["{settings.BOOT}"]'  # read at boot only
@@ -28,7 +26,7 @@ KEYS_PATH = 'metadata["ssh-keys"]'  # teammates add theirs
 
 
 class Site:
-    def __init__(self, config: ComputeConfig, machine_type: str) -> None:
+    def __init__(self, config: ComputeConfig, resource_type: str) -> None:
         self.config = config
         self.base = base_of(config.base)
         self.history = History()
@@ -37,7 +35,9 @@ class Site:
         self.user = os.environ.get("LAUNCHER_SSH_USER") or naming.LOGIN
         self.bucket = self.base.store.removeprefix("gs://")
         self.adopting = os.environ.get("LAUNCHER_ADOPT") == "1"
-        self.previous = self._previous(machine_type)
+        self._launchers_zone = os.environ.get("LAUNCHER_ZONE")
+        self._is_bare_pulumi = not self._launchers_zone  # the launcher names a zone for every `up`
+        self.previous = self._previous(resource_type)
         self.zone = self._zone()
         self._check_place()
         self.price = config.price(self.zone)
@@ -57,24 +57,24 @@ class Site:
             naming.LEASE_LABEL: self.lease.apply(lambda lease: lease.id),
         }
 
-    def _previous(self, machine_type: str) -> Outputs:
+    def _previous(self, resource_type: str) -> Outputs:
         """The machine that the state holds, if any."""
-        others = [kind for kind in MACHINE_TYPES if kind != machine_type and self.history.outputs(kind)]
-        if others and not os.environ.get("LAUNCHER_ZONE"):  # the launcher removes them beforehand
+        others = [kind for kind in RESOURCE_TYPES if kind != resource_type and self.history.outputs(kind)]
+        if others and self._is_bare_pulumi:  # the launcher removes them beforehand
             # Pulumi would make the new ones first, and leave the old ones without their limits if that failed.
             problem = (
-                f"`pulumi up` cannot turn {MACHINE_TYPES[others[0]]} into {MACHINE_TYPES[machine_type]}. "
+                f"`pulumi up` cannot turn {RESOURCE_TYPES[others[0]]} into {RESOURCE_TYPES[resource_type]}. "
                 f"Use `tpus up`, or first run: pulumi destroy -s {pulumi.get_stack()}"
             )
             if not pulumi.runtime.is_dry_run():
-                refuse("accelerator" if "Instance" in (others[0], machine_type) else "queued", problem)
+                refuse("accelerator" if "Instance" in (others[0], resource_type) else "queued", problem)
             pulumi.log.warn(problem)
-        return self.history.first(machine_type)
+        return self.history.first(resource_type)
 
     def _zone(self) -> str:
         """A machine stays where failover put it. Only another accelerator, which replaces it anyway, may move it."""
-        if chosen := os.environ.get("LAUNCHER_ZONE"):
-            return chosen
+        if self._launchers_zone:
+            return self._launchers_zone
         zone, labels = self.previous.get("zone"), self.previous.get("labels") or {}
         if zone and (zone in self.config.zones or labels.get(naming.ACCELERATOR_LABEL) == self.config.accelerator):
             return zone
@@ -94,7 +94,7 @@ class Site:
         )
         if not self.config.allow_cross_region:
             refuse("zones", f"{cost}. Set `base` to a base stack in {region}, or set allowCrossRegion to true.")
-        if not os.environ.get("LAUNCHER_ZONE"):  # the launcher has said so itself
+        if self._is_bare_pulumi:  # the launcher has said so itself
             pulumi.log.warn(f"{cost}.")
 
     def _subnetwork(self) -> tuple[Input[str], list[Resource]]:
@@ -117,44 +117,6 @@ class Site:
     def disk_mode(self) -> str:
         return "READ_ONLY" if self.config.hosts > 1 else "READ_WRITE"
 
-    def metadata(self, disk_device: str) -> dict[str, Input[str]]:
-        config, before = self.config, self.previous.get("metadata") or {}
-        boot: settings.Boot = {
-            "user": self.user,
-            "family": config.shape.family,
-            "disk": config.disk,
-            "device": disk_device,
-            "writable": bool(config.disk) and self.disk_mode == "READ_WRITE",
-            "bucket": self.bucket if config.mount_bucket else None,
-        }
-        entries: dict[str, Input[str]] = {
-            "ssh-keys": before.get("ssh-keys") or endpoints.with_key("", self.user, identity.public_key()),
-            "enable-oslogin": "FALSE",
-            "enable-guest-attributes": "TRUE",
-            "startup-script": startup.script(),
-            settings.BOOT: json.dumps(boot),
-            settings.IDLE: self.lease.apply(lambda lease: json.dumps(self._idle(lease.id))),
-        }
-        if config.disk:
-            kept = json.loads(before.get(settings.BOOT, "{}")).get("disk") == config.disk
-            entries[settings.UNUSED_DISK] = before.get(settings.UNUSED_DISK, "no") if kept else self._is_disk_unused()
-        return entries
-
-    def _idle(self, lease: str) -> settings.Idle:
-        minutes, hosts = self.config.idle_minutes, self.config.hosts
-        return {"user": self.user, "store": self.base.store, "lease": lease, "minutes": minutes, "hosts": hosts}
-
-    def _is_disk_unused(self) -> str:
-        """A disk that was made empty and never attached cannot hold data."""
-        import pulumi_gcp as gcp
-
-        try:
-            disk = gcp.compute.get_disk(name=self.config.disk, project=self.base.project, zone=self.zone)
-        except Exception as error:  # the SDK raises nothing narrower
-            refuse("disk", f"{self.disk} cannot be read: {' '.join(str(error).split())} Check its name and zone.")
-        past = (disk.last_attach_timestamp, disk.image, disk.snapshot, disk.source_disk, disk.source_storage_object)
-        return "no" if any((*past, disk.source_instant_snapshot)) else "yes"
-
     def options(self, after: Sequence[Resource], replace_on: Sequence[str], **more: Any) -> ResourceOptions:
         """Names are fixed and quota is scarce, so the old machine goes first."""
         return ResourceOptions(
@@ -167,16 +129,15 @@ class Site:
     def cluster(self, hosts: Output[Any], machines: Sequence[Resource]) -> Output[Cluster]:
         config = self.config
 
-        def whole(known: list[Any]) -> Cluster:
-            found: Sequence[Host] = known[1]
+        def whole(known: dict[str, Any]) -> Cluster:
             return Cluster(
                 stack=pulumi.get_stack(),
                 owner=self.owner,
-                lease=known[0],
+                lease=known["lease"],
                 kind=config.kind,
                 accelerator=config.accelerator,
                 name=self.name,
-                hosts=tuple(found),
+                hosts=tuple(known["hosts"]),
                 devices=config.shape.devices,
                 user=self.user,
                 store=self.base.store,
@@ -192,6 +153,6 @@ class Site:
 
         if not config.queued:  # a request does not bill
             self.lease_resource.witness(machines)
-        cluster = Output.all(self.lease, hosts).apply(whole)
+        cluster = Output.all(lease=self.lease, hosts=hosts).apply(whole)
         Meter("meter", cluster, ResourceOptions(depends_on=list(machines)))
         return cluster

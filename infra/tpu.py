@@ -6,7 +6,7 @@ from typing import Any
 import pulumi_gcp as gcp
 from pulumi import CustomTimeouts, Output
 
-from infra import deadline
+from infra import limits, metadata
 from infra.site import LEASE_PATH, SCOPES, Site
 from launcher.values import endpoints, naming
 from launcher.values.config import ComputeConfig
@@ -17,32 +17,47 @@ DISK_DEVICE = "/dev/disk/by-id/google-persistent-disk-1"
 NORMALIZED = ["metadata", "labels", "networkConfig", "networkConfigs", "serviceAccount", "tags", "dataDisks"]
 
 
+def tier(config: ComputeConfig) -> str:
+    if config.spot:
+        return "spot"
+    return "reserved" if config.reserved else "on-demand"
+
+
+def node_settings(site: Site) -> dict[str, Any]:
+    """The fields that Pulumi's node and a queued request spell alike."""
+    config = site.config
+    disks = {"data_disks": [{"source_disk": site.disk, "mode": site.disk_mode}]} if config.disk else {}
+    return {
+        "accelerator_type": config.accelerator,
+        "runtime_version": config.runtime_version,
+        "network_config": {
+            "network": site.base.network,
+            "subnetwork": site.subnetwork,
+            "enable_external_ips": config.external_ips,
+        },
+        "tags": [naming.WORKER_TAG],
+        **disks,
+    }
+
+
 def create(config: ComputeConfig) -> Output[Cluster]:
     site = Site(config, "V2Vm")
     path = f"projects/{site.base.project}/locations/{site.zone}/nodes/{site.name}"
     adoption = {"import_": path, "ignore_changes": NORMALIZED} if site.adopting and not site.previous else {}
-    tier: Any = {"spot": True} if config.spot else {"reserved": True} if config.reserved else None
+    scheduling: dict[str, Any] = {"spot": {"spot": True}, "reserved": {"reserved": True}}
     node = gcp.tpu.V2Vm(
         "tpu",
         name=site.name,
         project=site.base.project,
         zone=site.zone,
-        accelerator_type=config.accelerator,
-        runtime_version=config.runtime_version,
-        scheduling_config=tier,
-        network_config={
-            "network": site.base.network,
-            "subnetwork": site.subnetwork,
-            "enable_external_ips": config.external_ips,
-        },
+        **node_settings(site),
+        scheduling_config=scheduling.get(tier(config)),
         service_account={"email": site.base.worker_account, "scopes": SCOPES},
-        data_disks=[{"source_disk": site.disk, "mode": site.disk_mode}] if config.disk else None,
-        tags=[naming.WORKER_TAG],
         labels=site.labels,
-        metadata=site.metadata(DISK_DEVICE),
+        metadata=metadata.entries(site, DISK_DEVICE),
         # A new lease follows a release, which deleted the node behind Pulumi's back.
         opts=site.options(
-            deadline.hold_tpu(site, path), [LEASE_PATH], custom_timeouts=CustomTimeouts(create="40m"), **adoption
+            limits.hold_tpu(site, path), [LEASE_PATH], custom_timeouts=CustomTimeouts(create="40m"), **adoption
         ),
     )
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pulumi.runtime.stack import wait_for_rpcs
 
 from infra import program
-from infra.deadline import cron
+from infra.limits import cron
 from launcher.values.base import Base
 from tests.standins.workspace import REPOSITORY
 
