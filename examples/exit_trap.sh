@@ -18,10 +18,23 @@ tear_down() {
     exit "$status"
 }
 
+# The trap would cancel someone else's run, and delete its machines.
+leave_if_busy() {
+    report=$(tpus status -s "$stack" --json)
+    case $report in *'"finished": false'*)
+        trap - EXIT
+        echo "$stack is busy with another run, so it is left as it is. See: tpus status -s $stack" >&2
+        exit 1
+        ;;
+    esac
+}
+
+leave_if_busy
 trap tear_down EXIT
 trap 'exit 130' INT
 trap 'exit 143' TERM
 trap 'exec >>"${TMPDIR:-/tmp}/tpus-down-$$.log" 2>&1; exit 129' HUP # the terminal is gone
 
 pulumi up --yes -s "$stack"
+leave_if_busy # `up` can take minutes
 tpus train -s "$stack" "$@"

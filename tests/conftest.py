@@ -7,13 +7,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-NOWHERE = "127.0.0.1:9"  # refuses at once, in place of the metadata server
+from tests.standins.offline import NO_METADATA
 
 os.environ.update(
-    NO_GCE_CHECK="true",
-    GCE_METADATA_HOST=NOWHERE,
-    GCE_METADATA_ROOT=NOWHERE,
-    GCE_METADATA_IP=NOWHERE,
+    NO_METADATA,
     JAX_PLATFORMS="cpu",
     TPU_SKIP_MDS_QUERY="1",
     CLOUDSDK_CONFIG=str(Path(__file__).parent / "no-credentials"),

@@ -38,7 +38,8 @@ def test_every_command_has_an_example_and_explains_its_options(name):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_documented_commands_and_options_exist(page):
-    text, unknown = "".join(blocks(page, "sh[ a-z]*")).replace("\\\n", " "), []
+    typed = re.findall(r"^\$ (.*\n)", "".join(blocks(page, "text")), re.M)  # the rest of such a block is output
+    text, unknown = "".join([*blocks(page, "sh[ a-z]*"), *typed]).replace("\\\n", " "), []
     for line in re.findall(r"\b(?:tpus|python -m launcher) ([a-z].*?)(?: -- .*| [|&#>].*|\).*)?$", text, re.M):
         words = shlex.split(line)
         command = COMMANDS.get(words[0]) or COMMANDS[" ".join(words[:2])]

@@ -129,7 +129,9 @@ def main() -> None:
             guard.show_life(born, now)
         except (OSError, ValueError, KeyError) as error:
             print(f"The idle check failed, and is tried again: {error!r}", flush=True)
-        pause = min(TICK, (guard.terms["minutes"] or TICK) * 30) if guard else TICK
+        pause = TICK
+        if guard and guard.terms["minutes"]:  # even a very short limit gets two looks
+            pause = min(TICK, guard.terms["minutes"] * 60 / 2)
         if signal.sigtimedwait([signal.SIGTERM], pause):
             if guard and _is_going_down():
                 guard.say("down", time.time())

@@ -93,3 +93,16 @@ def test_one_preempted_gpu_vm_is_started_again_and_the_cloud_holds_the_budget(wo
     wait_for(lambda: not cloud.meter.running)
     rig.tpus("down", "-s", "l4")
     assert json.loads(rig.tpus("wait", "gpus", "--json", check=False).stdout)["attempts"] == 2
+
+
+def test_no_job_starts_on_a_host_whose_startup_script_failed(world, monkeypatch):
+    cloud, rig = world
+    monkeypatch.setattr(cloud, "boot_failure", "disk data did not mount")
+    rig.up("v4-8")
+    try:
+        done = rig.tpus("train", "-s", "v4-8", "--no-jax", "--", "touch", rig.folder / "started", check=False)
+    finally:
+        rig.destroy("v4-8")
+    assert (done.returncode, (rig.folder / "started").exists()) == (1, False)
+    assert "the startup script failed: disk data did not mount" in done.stderr
+    assert "Traceback" not in done.stderr

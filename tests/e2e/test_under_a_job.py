@@ -1,13 +1,15 @@
 """Commands that take machines away let a running job save first, or refuse."""
 
 import os
+import shlex
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
 from launcher.adapters.machines import processes
-from tests.support.rig import CHECKOUT, Rig, wait_for
+from tests.support.rig import CHECKOUT, LAUNCHER, Rig, wait_for
 
 pytestmark = pytest.mark.e2e
 
@@ -48,6 +50,25 @@ def test_the_exit_trap_tears_down_after_ctrl_c_in_the_middle_of_up(rig):
     assert "No machine of it remains" in press_ctrl_c(script)
     assert (marks(rig, "started"), rig.stack().state().is_empty) == (0, True)
     assert (processes.find(host, host.parent), host.parent.exists()) == ([], False)
+
+
+@pytest.mark.parametrize("during_up", [False, True])
+def test_the_exit_trap_leaves_someone_elses_run_alone(rig, tmp_path, during_up):
+    theirs = ["train", "-s", "local", "--up", "--detach", "--name", "precious", "--", JOB]
+    env = {}
+    if during_up:  # the script's `pulumi up` is the moment at which the other run starts
+        real, wrapper = shlex.quote(shutil.which("pulumi")), tmp_path / "bin/pulumi"
+        start = f"PATH={shlex.quote(rig.env['PATH'])} exec {shlex.join([*LAUNCHER, *theirs])}"
+        wrapper.parent.mkdir()
+        wrapper.write_text(f'#!/bin/sh\n[ "$1" = up ] || exec {real} "$@"\n{start}\n')
+        wrapper.chmod(0o755)
+        env = {"PATH": f"{wrapper.parent}{os.pathsep}{rig.env['PATH']}"}
+    else:
+        rig.tpus(*theirs)
+    done = rig.run(SCRIPT, "local", "--", "true", check=False, env=env)
+    status = rig.json("status", "-s", "local")
+    assert (status["state"], status["run"]["name"], status["run"]["finished"]) == ("ready", "precious", False)
+    assert (done.returncode, "local is busy with another run" in done.stderr) == (1, True)
 
 
 def test_other_machines_replace_a_jobs_only_when_it_may_be_stopped(rig):

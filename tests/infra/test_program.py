@@ -17,7 +17,7 @@ from pulumi.runtime.stack import wait_for_rpcs
 from infra import program
 from infra.limits import cron
 from launcher.values.base import Base
-from tests.standins.workspace import REPOSITORY
+from tests.support.rig import CHECKOUT
 
 pytestmark = pytest.mark.filterwarnings("ignore:gcp.* has been deprecated")  # said on import, of types not used here
 DEADLINE = datetime(2027, 3, 1, 9, 59, 30, tzinfo=UTC).timestamp()
@@ -73,7 +73,7 @@ class Engine(pulumi.runtime.Mocks):
 
 @pytest.fixture
 def declare(cloud, tmp_path, monkeypatch):
-    monkeypatch.chdir(REPOSITORY)
+    monkeypatch.chdir(CHECKOUT)
     monkeypatch.setenv("PULUMI_BACKEND_URL", f"file://{tmp_path}")
 
     def run(state=None, preview=True, **config):

@@ -2,17 +2,17 @@
 
     with Cloud(tmp_path / "cloud") as cloud:      # real_hosts=False starts no sshd
         env = {**os.environ, **cloud.env}         # for Pulumi, the launcher and Google's libraries
-        ...                                       # workspace.py runs the shipped stacks against it
+        ...                                       # Rig(folder, cloud.env) runs the shipped stacks against it
 
 `name` below is any part of a node's or VM's name, and may be left out where just one matches.
 
 Look      machine(name), machines: each has state, zone, metadata and guests (with home and ssh)
-          tpus.requests, compute.disks, resources.of_kind("Firewall"), resources.history, is_empty
+          tpus.requests, compute.disks, resources.history, is_empty
           storage.blobs[bucket][key].data, scheduler.sent, calls["tpu"], calls["tpu.get_node"]
-          meter.dollars(), meter.seconds(), meter.running, tpus.most_at_once
+          meter.dollars(), meter.running, tpus.most_at_once
 Machines  preempt(name, host=None, notice=0, reported_after=0, state="PREEMPTED"), set_state(state, name)
           holding = True keeps new machines in CREATING or PROVISIONING; boot_failure = "text"
-          publishes_keys = False; host_env = {...} for hosts that start later
+          publishes_keys = False
 Zones     refuse(zone, kind="capacity", times=None), with the kinds of texts.py; allow(zone); tpus.quota = 1
           A queued request waits for as long as its zone is refused for capacity.
 APIs      outages = {"tpu"} answers 503 (also compute, storage, secretmanager, cloudbilling, metadata)
@@ -36,6 +36,7 @@ from launcher.values import catalog
 from tests.standins import texts, web
 from tests.standins.compute import Compute, Vm
 from tests.standins.hosts import Guests, Meter, write_wheels
+from tests.standins.offline import NO_METADATA
 from tests.standins.project import Billing, Iam, Secrets
 from tests.standins.resources import Resources
 from tests.standins.scheduler import Scheduler
@@ -43,7 +44,6 @@ from tests.standins.storage import Storage
 from tests.standins.tpu import Tpus
 from tests.standins.web import Refusal, Reply
 
-NOWHERE = "127.0.0.1:9"
 PROGRAMS = {"pulumi-resource-gcp": "provider.py", "gcloud": "tunnel.py"}
 
 
@@ -59,7 +59,7 @@ class Cloud:
         self.lock = threading.Condition()  # held by whatever looks at or changes the cloud
         self.closed = False
         self.calls = Counter()
-        self.refusals, self.outages, self.disabled, self.host_env = {}, set(), set(), {}
+        self.refusals, self.outages, self.disabled = {}, set(), set()
         self.holding, self.undeletable, self.publishes_keys, self.boot_failure = False, False, True, None
         self.meter, self.billing = Meter(), Billing()
         self.storage, self.tpus, self.compute, self.guests = Storage(self), Tpus(self), Compute(self), Guests(self)
@@ -110,9 +110,8 @@ class Cloud:
             "GOOGLE_AUTH_TOKEN_FOR_TESTING": "stand-in",
             "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
             "EPATH_USE_TF": "false",
-            "NO_GCE_CHECK": "true",
             "CLOUDSDK_CONFIG": str(self.folder / "no-credentials"),
-            **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), NOWHERE),
+            **NO_METADATA,
             **dict.fromkeys(("no_proxy", "NO_PROXY"), f"127.0.0.1,{os.environ.get('no_proxy', 'localhost')}"),
         }
 

@@ -53,7 +53,6 @@ class Guest:
             "LAUNCHER_BOOT_DIR": str(self.ssh.folder / "boot"),
             "LAUNCHER_LOCAL": "",
             "UV_FIND_LINKS": str(self.cloud.folder / "wheels"),
-            **self.cloud.host_env,
         }
 
     def take_keys(self):
@@ -121,9 +120,6 @@ class Meter:
     @property
     def running(self):
         return sorted(name for name, _, _, end in self.spans if end is None)
-
-    def seconds(self):
-        return sum((end or time.time()) - start for _, _, start, end in self.spans)
 
     def dollars(self):
         return sum(rate * ((end or time.time()) - start) / 3600 for _, rate, start, end in self.spans)

@@ -79,9 +79,6 @@ class Resources:
         self.failing = set()  # kinds that cannot be created
         self.history = []  # (create, update or delete; kind; id)
 
-    def of_kind(self, kind):
-        return [inputs for found, inputs in self.declared.values() if found == kind]
-
     @route("POST", r"/pulumi/(diff|create|read|update|delete|invoke)")
     def call(self, request, verb):
         asked = request.json

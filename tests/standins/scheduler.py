@@ -5,6 +5,7 @@ import base64
 import json
 import re
 import time
+from contextlib import suppress
 from datetime import UTC, datetime
 from types import SimpleNamespace
 from urllib.parse import urlencode, urlsplit
@@ -37,7 +38,7 @@ class _Fields(ast.NodeTransformer):
 
 class Execution:
     def __init__(self, send, now):
-        self.send, self.variables, self.steps = send, {}, 0
+        self.send, self.variables = send, {}
         self.functions = {
             "__builtins__": {},
             "null": None,
@@ -78,7 +79,6 @@ class Execution:
                     self.do({"steps": steps})
             case {"steps": steps}:
                 for named in steps:
-                    self.steps += 1
                     (inner,) = named.values()
                     self.do(inner)
             case {"assign": assignments}:
@@ -120,7 +120,6 @@ class Scheduler:
         self.workflows = {}
         self.looked = {}  # id: the time up to which its schedule has been served
         self.sent = []  # (account, method, url, status), of jobs and workflows alike
-        self.executions = []  # {"result" or "error", "steps"}
         self.now = 0.0
 
     def send(self, account, method, url, body=b""):
@@ -151,9 +150,6 @@ class Scheduler:
         workflow = self.workflows[name]
         account = workflow["serviceAccount"].rpartition("/")[2]
         execution = Execution(lambda method, url: self.send(account, method, url), self.now)
-        try:
-            outcome = {"result": execution.run(workflow["sourceContents"], json.loads(request.json["argument"]))}
-        except Raised as raised:
-            outcome = {"error": raised.args[0]}
-        self.executions.append(outcome | {"steps": execution.steps})
-        return {"name": f"{name}/executions/{len(self.executions)}"}
+        with suppress(Raised):  # a run that fails was still started, which is all that the caller hears
+            execution.run(workflow["sourceContents"], json.loads(request.json["argument"]))
+        return {"name": f"{name}/executions/{len(self.sent)}"}

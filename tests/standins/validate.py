@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from tests.standins.cloud import Cloud
-from tests.standins.workspace import Workspace
+from tests.support.rig import Rig
 
 # Between them, these reach the resources and fields that no shipped stack uses.
 VARIANTS = {
@@ -30,17 +30,17 @@ VARIANTS = {
 def main(validator):
     failed = []
     with tempfile.TemporaryDirectory() as scratch, Cloud(Path(scratch, "cloud"), real_hosts=False) as cloud:
-        workspace = Workspace(scratch, cloud)
+        rig = Rig(scratch, cloud.env)
         cloud.compute.add_disk("us-central1-a", "data")
-        shipped = [file.stem.removeprefix("Pulumi.") for file in workspace.root.glob("stacks/*.yaml")]
+        shipped = [file.stem.removeprefix("Pulumi.") for file in rig.root.glob("stacks/*.yaml")]
         shipped.remove("local")  # it has nothing in Google Cloud
         bases_first = sorted(shipped, key=lambda name: (not name.startswith("base"), name))
         for stack, changes in [*((name, {}) for name in bases_first), *VARIANTS.items()]:
             print(f"{stack} {changes or ''}", flush=True)
             if changes:
-                workspace.configure(stack, **changes)
-            workspace.up(stack)
-            state = workspace.pulumi(stack, "stack", "export").stdout
+                rig.configure(stack, **changes)
+            rig.up(stack)
+            state = rig.pulumi("stack", "export", "-s", stack).stdout
             if subprocess.run([sys.executable, validator], input=state, text=True).returncode:
                 failed.append(stack)
     return f"Refused: {', '.join(failed)}" if failed else None

@@ -22,7 +22,9 @@ import yaml
 
 from launcher.adapters.machines.local import Pod
 from launcher.adapters.stack import PulumiStack
+from launcher.values.contract import Cluster
 from launcher.values.project import Project
+from launcher.values.records import decode
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 LAUNCHER = (sys.executable, "-m", "launcher")
@@ -51,15 +53,15 @@ class Rig:
         shutil.copy(CHECKOUT / "Pulumi.yaml", self.root)
         for file in self.root.glob("stacks/*.yaml"):  # a developer's own passphrase
             file.write_text("".join(x for x in file.read_text().splitlines(True) if not x.startswith("encryptionsalt")))
-        self.env = {
-            **os.environ,
+        self.own_env = {
             **(env or {}),
             "LAUNCHER_HOME": str(self.home),
             "PULUMI_HOME": str(self.folder / "pulumi home"),
             "PULUMI_BACKEND_URL": f"file://{self.state}",
             "PULUMI_CONFIG_PASSPHRASE": "",
         }
-        self._created = set()
+        self.env = {**os.environ, **self.own_env}
+        self.created = set()
         self._started = []
 
     def __enter__(self):
@@ -106,16 +108,23 @@ class Rig:
         return self.run("pulumi", "--non-interactive", *words, **options)
 
     def create(self, stack):
-        if stack not in self._created:
+        if stack not in self.created:
             with self.active():
                 self.stack(stack).ensure_exists()
-            self._created.add(stack)
+            self.created.add(stack)
 
     def up(self, stack="local", **options):
         return self.pulumi("up", "-yf", "-s", stack, **options)
 
     def destroy(self, stack="local", **options):
         return self.pulumi("destroy", "-yf", "-s", stack, **options)
+
+    def outputs(self, stack):
+        return json.loads(self.pulumi("stack", "output", "--json", "-s", stack).stdout)
+
+    def exported(self, stack):
+        """The cluster as Pulumi's output has it, where `cluster` gives the launcher's view."""
+        return decode(json.dumps(self.outputs(stack)["cluster"]).encode(), Cluster, stack)
 
     def tpus(self, *words, **options):
         return self.run(*LAUNCHER, *words, **options)
