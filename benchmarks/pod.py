@@ -20,7 +20,7 @@ from launcher.adapters.machines.local import Pod as LocalPod
 from launcher.adapters.machines.sshd import SshHost, remove_tree
 from launcher.host.layout import HostPaths
 from launcher.values.records import encode
-from launcher.workflows import connect
+from launcher.workflows.hosts import connect
 from tests.support.rig import LAUNCHER, Rig, wait_for
 
 ROUND_TRIP = 0.04  # seconds

@@ -44,6 +44,6 @@ class FolderStore(Folder, Store):
 def open_store(url: str) -> Store:
     if not url.startswith("gs://"):
         return FolderStore(url)
-    from launcher.adapters.gcs import GcsStore
+    from launcher.adapters.google.gcs import GcsStore
 
     return GcsStore(url)

@@ -12,11 +12,11 @@ from launcher.api.options import StrPath, strings
 from launcher.values.errors import LauncherError
 from launcher.values.project import Project
 from launcher.values.reports import CostReport, Health, RunReport
-from launcher.workflows import cancel, checkpoints, collect, follow, logs
-from launcher.workflows.checkpoints import Saved, Shelf
-from launcher.workflows.current import Session, find_run
-from launcher.workflows.follow import Result
 from launcher.workflows.reports import cost, health, runs
+from launcher.workflows.runs import cancel, checkpoints, collect, follow, logs
+from launcher.workflows.runs.checkpoints import Saved, Shelf
+from launcher.workflows.runs.follow import Result
+from launcher.workflows.runs.session import Session, find_run
 
 
 class RunFailed(LauncherError):

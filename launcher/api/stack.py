@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Self, TextIO, Unpack
 
-from launcher.adapters.forward import Forward
+from launcher.adapters.remote.forward import Forward
 from launcher.adapters.stack import PulumiStack
 from launcher.api.options import (
     Command,
@@ -29,25 +29,16 @@ from launcher.values.experiments import Rehearsal, SweepResult
 from launcher.values.options import check_from_run
 from launcher.values.project import Project
 from launcher.values.reports import CostReport, RunCost
-from launcher.workflows import (
-    collect,
-    follow,
-    launch,
-    launch_plan,
-    lifetime,
-    plan,
-    preflight,
-    provision,
-    secrets,
-    setup,
-    verify,
-)
-from launcher.workflows import status as statuses
-from launcher.workflows.current import find_run
+from launcher.workflows import provision
 from launcher.workflows.experiments import rehearse, sweep_plan
 from launcher.workflows.experiments.sweep import Sweep
 from launcher.workflows.hands_on import access, commands, copy, repl, reset, sync
+from launcher.workflows.hosts import setup, verify
+from launcher.workflows.prepare import plan, preflight, secrets
 from launcher.workflows.reports import cost, runs
+from launcher.workflows.reports import status as statuses
+from launcher.workflows.runs import collect, follow, launch, launch_plan, lifetime
+from launcher.workflows.runs.session import find_run
 
 
 class Stack:

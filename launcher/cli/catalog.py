@@ -8,7 +8,7 @@ from launcher.cli.options import Json
 from launcher.cli.output import note, print_json, print_table
 
 if TYPE_CHECKING:
-    from launcher.workflows.catalog import Entry
+    from launcher.workflows.prepare.catalog import Entry
 
 
 def catalog(
@@ -25,7 +25,7 @@ def catalog(
     Example:
       tpus catalog v5e-16
     """
-    from launcher.workflows import catalog as workflow
+    from launcher.workflows.prepare import catalog as workflow
 
     entries = workflow.live_entries(accelerator, project) if live else workflow.entries(accelerator)
     if json:

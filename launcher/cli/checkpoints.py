@@ -12,7 +12,7 @@ from launcher.values import units
 from launcher.values.errors import LauncherError
 
 if TYPE_CHECKING:
-    from launcher.workflows.checkpoints import Shelf
+    from launcher.workflows.runs.checkpoints import Shelf
 
 checkpoints = typer.Typer(
     help="List a run's checkpoints, and move one in or out.\n\n\b\nExample:\n  tpus checkpoints list my-run",
@@ -23,7 +23,7 @@ checkpoints = typer.Typer(
 
 def _shelf(stack: str | None, name: str | None, new: bool = False) -> "Shelf":
     from launcher.values.project import Project
-    from launcher.workflows.checkpoints import find
+    from launcher.workflows.runs.checkpoints import find
 
     return find(Project.find(), stack, name, new)
 
@@ -41,7 +41,7 @@ def list_(
     Example:
       tpus checkpoints list my-run
     """
-    from launcher.workflows.checkpoints import list_checkpoints
+    from launcher.workflows.runs.checkpoints import list_checkpoints
 
     found = list_checkpoints(shelf := _shelf(stack, name), everything)
     if as_json:
@@ -74,7 +74,7 @@ def latest(
     Example:
       tpus checkpoints latest my-run --path
     """
-    from launcher.workflows import checkpoints as workflow
+    from launcher.workflows.runs import checkpoints as workflow
 
     found = workflow.latest(shelf := _shelf(stack, name))
     if as_json:
@@ -102,7 +102,7 @@ def upload(
       tpus checkpoints upload tuned ./pretrained/5000 -s v4-32
       tpus train --name tuned -s v4-32
     """
-    from launcher.workflows import checkpoints as workflow
+    from launcher.workflows.runs import checkpoints as workflow
 
     plan = workflow.plan_upload(_shelf(stack, name, new=True), folder, step, replace)
     if dry_run:
@@ -130,7 +130,7 @@ def download(
     Example:
       tpus checkpoints download my-run --step 5000 --into weights
     """
-    from launcher.workflows import checkpoints as workflow
+    from launcher.workflows.runs import checkpoints as workflow
 
     plan = workflow.plan_download(_shelf(stack, name), step, into)
     if dry_run:

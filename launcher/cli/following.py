@@ -14,9 +14,9 @@ from launcher.cli.printer import Printer
 from launcher.host.limits import SAVE_MARGIN
 from launcher.values.errors import LauncherError
 from launcher.values.units import per_hour
-from launcher.workflows import cancel, follow
-from launcher.workflows.current import Session
-from launcher.workflows.logs import Piece
+from launcher.workflows.runs import cancel, follow
+from launcher.workflows.runs.logs import Piece
+from launcher.workflows.runs.session import Session
 
 
 def printer_for(hosts: str | None) -> Callable[[Piece], None]:
@@ -112,7 +112,7 @@ def conclude(session: Session, as_json: bool = False, into: Path | None = None, 
     result, stint = follow.result(session.history), session.history.stint
     code, explanation = result.exit_code, follow.explanation(session)
     if collecting and stint.to_collect:
-        from launcher.workflows.collect import collect
+        from launcher.workflows.runs.collect import collect
 
         try:
             collect(session, stint.to_collect, into)

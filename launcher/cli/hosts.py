@@ -10,7 +10,7 @@ from launcher.cli.output import print_json, print_plan, print_table, printable
 from launcher.values.units import duration, per_hour
 
 if TYPE_CHECKING:
-    from launcher.workflows.status import RunStatus
+    from launcher.workflows.reports.status import RunStatus
 
 
 def _run_lines(run: "RunStatus") -> list[str]:
@@ -36,7 +36,7 @@ def status(stack: StackName = None, as_json: Json = False) -> None:
     Example:
       tpus status -s v4-32
     """
-    from launcher.workflows.status import status as look
+    from launcher.workflows.reports.status import status as look
 
     found = look(open_stack(stack))
     if as_json:
@@ -79,7 +79,7 @@ def setup(
       tpus setup --from-run my-run
     """
     from launcher.values.options import Options, check_from_run
-    from launcher.workflows import setup as setting_up
+    from launcher.workflows.hosts import setup as setting_up
 
     options = Options(
         command=tuple(command or ()), pip=tuple(pip or ()), python=python, jax=jax, sync=sync, max_sync_mb=max_sync_mb
@@ -106,7 +106,7 @@ def verify(
       tpus verify -s v4-32
     """
     from launcher.values.options import Options
-    from launcher.workflows.verify import verify as check
+    from launcher.workflows.hosts.verify import verify as check
 
     checks = check(open_stack(stack), Options(pip=tuple(pip or ()), python=python, sync=sync))
     if as_json:

@@ -7,7 +7,7 @@ import typer
 
 if TYPE_CHECKING:
     from launcher.adapters.stack import PulumiStack
-    from launcher.workflows.current import Session
+    from launcher.workflows.runs.session import Session
 
 StackName = Annotated[
     str | None,
@@ -49,7 +49,7 @@ ResumeArg = Annotated[
 
 def open_run(stack: str | None, name: str | None) -> "Session":
     from launcher.values.project import Project
-    from launcher.workflows.current import find_run
+    from launcher.workflows.runs.session import find_run
 
     return find_run(Project.find(), stack, name)
 

@@ -8,7 +8,7 @@ from launcher.values.phrases import counted
 from launcher.values.units import dollars
 
 if TYPE_CHECKING:
-    from launcher.workflows.plan import Plan
+    from launcher.workflows.prepare.plan import Plan
 
 
 def _danger(plan: "Plan") -> str | None:

@@ -27,7 +27,7 @@ def init(
     """
     from launcher.adapters.backend import Backend
     from launcher.values.errors import UsageError
-    from launcher.workflows.init import Init
+    from launcher.workflows.prepare.init import Init
 
     if project and not state:
         raise UsageError("--project goes with --state. For the stacks, run: export GOOGLE_CLOUD_PROJECT=PROJECT")
@@ -53,7 +53,7 @@ def preflight(stack: StackName = None, json: Json = False) -> None:
     """
     from launcher.adapters.backend import selected_stack
     from launcher.values.project import Project
-    from launcher.workflows import preflight as workflow
+    from launcher.workflows.prepare import preflight as workflow
 
     project = Project.find()
     name = stack or selected_stack(project)
@@ -84,7 +84,7 @@ def plan(
     """
     from launcher.cli.plan_view import as_markdown, as_text
     from launcher.values.errors import UsageError
-    from launcher.workflows import plan as workflow
+    from launcher.workflows.prepare import plan as workflow
 
     if markdown and json:
         raise UsageError("Choose one of --markdown and --json.")

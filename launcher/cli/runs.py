@@ -26,9 +26,9 @@ def logs(
       tpus logs my-run --host all --follow --lines 20
     """
     from launcher.cli.following import printer_for
-    from launcher.workflows.connect import choose_hosts
-    from launcher.workflows.follow import showing_logs
-    from launcher.workflows.logs import choose_attempt, pieces
+    from launcher.workflows.hosts.connect import choose_hosts
+    from launcher.workflows.runs.follow import showing_logs
+    from launcher.workflows.runs.logs import choose_attempt, pieces
 
     with open_run(stack, name) as session:
         waiting = follow and not attempt and not session.settle().attempts and not session.history.stint.finished
@@ -91,8 +91,8 @@ def watch(
     """
     from launcher.cli import following
     from launcher.pure.announce import intention
-    from launcher.workflows import follow
-    from launcher.workflows.connect import choose_hosts
+    from launcher.workflows.hosts.connect import choose_hosts
+    from launcher.workflows.runs import follow
 
     with open_run(stack, name) as session, following.terminate_as_interrupt():
         choose_hosts(host, len(session.site.cluster.hosts))
@@ -120,7 +120,7 @@ def kill(
       tpus kill my-run --grace 5m
     """
     from launcher.values.units import parse_duration
-    from launcher.workflows import cancel
+    from launcher.workflows.runs import cancel
 
     seconds = parse_duration(grace)
     with open_run(stack, name) as session:
@@ -154,7 +154,7 @@ def collect(
       tpus collect my-run '*.jsonl' plots --into results
     """
     from launcher.values.project import Project
-    from launcher.workflows import collect as collecting
+    from launcher.workflows.runs import collect as collecting
 
     session, patterns = collecting.run_and_patterns(Project.find(), stack, words or [])
     with session:

@@ -28,7 +28,7 @@ def _secrets() -> None:
 
 def _vault(stack: str | None) -> "Vault":
     from launcher.values.project import Project
-    from launcher.workflows.secrets import open_vault
+    from launcher.workflows.prepare.secrets import open_vault
 
     return open_vault(Project.find(), stack)
 
@@ -44,7 +44,7 @@ def set_(context: typer.Context, name: SecretName, stack: StackName = None, dry_
     import getpass
 
     from launcher.values.errors import UsageError
-    from launcher.workflows import secrets as workflow
+    from launcher.workflows.prepare import secrets as workflow
 
     if context.args:
         raise UsageError("Give only the secret's name. Its value is asked for or piped in, to keep it out of history.")
@@ -68,7 +68,7 @@ def list_(stack: StackName = None, json: Json = False) -> None:
       tpus secrets list -s base
     """
     from launcher.values.units import instant
-    from launcher.workflows.secrets import list_secrets
+    from launcher.workflows.prepare.secrets import list_secrets
 
     vault = _vault(stack)
     found = list_secrets(vault)
@@ -89,7 +89,7 @@ def delete(name: SecretName, stack: StackName = None, yes: Yes = False, dry_run:
     Example:
       tpus secrets delete HF_TOKEN -s base
     """
-    from launcher.workflows import secrets as workflow
+    from launcher.workflows.prepare import secrets as workflow
 
     vault = _vault(stack)
     plan = workflow.plan_delete(vault, name)

@@ -24,7 +24,7 @@ from launcher.cli.options import (
 from launcher.cli.output import INTERRUPTED, note, print_json, print_plan
 
 if TYPE_CHECKING:
-    from launcher.workflows.launch_plan import LaunchPlan
+    from launcher.workflows.runs.launch_plan import LaunchPlan
 
 
 def _option(flag: str, metavar: str, text: str, **more: Any) -> Any:
@@ -83,8 +83,8 @@ def train(
     from launcher.values.errors import UsageError
     from launcher.values.options import Options, parse_env
     from launcher.values.units import parse_duration, parse_time
-    from launcher.workflows import follow, launch, launch_plan
-    from launcher.workflows.connect import choose_hosts
+    from launcher.workflows.hosts.connect import choose_hosts
+    from launcher.workflows.runs import follow, launch, launch_plan
 
     if detach and down:
         raise UsageError("--down needs this command to stay and tear down. Leave --detach out, or use maxHours.")

@@ -12,10 +12,10 @@ import pytest
 from benchmarks import source_tree
 from benchmarks.far_cloud import cloud_pod
 from benchmarks.pod import local_pod
-from launcher.adapters.fleet import Fleet
 from launcher.adapters.identity import public_key
 from launcher.adapters.journal import Journal
 from launcher.adapters.machines import sshd
+from launcher.adapters.remote.fleet import Fleet
 from launcher.adapters.store import open_store
 from launcher.host import housekeeping
 from launcher.host.layout import HostPaths
@@ -41,7 +41,7 @@ runpy.run_module("launcher", run_name="__main__")
 SPIED = (sys.executable, "-c", SPY)
 TELL_CALLS = """
 import atexit, json, runpy, sys
-from launcher.adapters.link import Link
+from launcher.adapters.remote.link import Link
 calls, fetch = [], Link.fetch
 Link.fetch = lambda link, op, *more, **arguments: calls.append(op) or fetch(link, op, *more, **arguments)
 atexit.register(lambda: print(json.dumps(calls), file=sys.stderr))

@@ -10,7 +10,7 @@ import pytest
 from launcher.adapters.backend import Backend
 from launcher.adapters.machines.local import Pod
 from launcher.values.errors import UsageError
-from launcher.workflows.init import Init
+from launcher.workflows.prepare.init import Init
 from tests.standins.fixtures import cloud  # noqa: F401
 from tests.support.rig import CHECKOUT
 
@@ -85,7 +85,8 @@ def test_without_a_login_init_says_that_it_makes_a_local_one(repository):
 
 
 def test_shared_state_gets_a_private_bucket_and_is_named_in_the_project(repository, cloud, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("launcher.workflows.init._create_stacks", lambda project: None)  # Pulumi would ask Google
+    # Pulumi would ask Google.
+    monkeypatch.setattr("launcher.workflows.prepare.init._create_stacks", lambda project: None)
     with pytest.raises(UsageError, match="takes a bucket"):
         Init(repository, "team-state").run()
     for _ in range(2):

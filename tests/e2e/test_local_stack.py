@@ -22,7 +22,7 @@ from launcher.values.ledger import Order
 from launcher.values.project import Project
 from launcher.values.records import encode
 from launcher.workflows import provision
-from launcher.workflows.plan import plan
+from launcher.workflows.prepare.plan import plan
 from tests.support.loopback import run
 from tests.support.rig import Rig, wait_for
 

@@ -13,8 +13,8 @@ from launcher.host.layout import StackKeys
 from launcher.values.contract import MachineState
 from launcher.values.errors import LauncherError, NoCapacity, Released, Unavailable, UsageError
 from launcher.workflows import provision
-from launcher.workflows.plan import plan
-from launcher.workflows.preflight import preflight
+from launcher.workflows.prepare.plan import plan
+from launcher.workflows.prepare.preflight import preflight
 from tests.standins.cloud import Cloud
 from tests.standins.fixtures import plant
 from tests.standins.web import Refusal

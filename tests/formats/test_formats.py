@@ -3,6 +3,7 @@
 import base64
 import json
 import pickle
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -49,3 +50,9 @@ def test_a_stored_stack_opens_and_finds_its_providers(number):
     stored = [resource.get("inputs", {}).get("__provider") for resource in export["deployment"]["resources"]]
     providers = [pickle.loads(base64.b64decode(text)) for text in stored if text]
     assert [isinstance(provider, Provider) for provider in providers] == [True] * 3
+
+
+def test_what_released_copies_of_infra_import_is_still_there():
+    """`init` copies infra/ into users' projects, where it stays as it is when they upgrade the launcher."""
+    for name in Path(__file__).with_name("infra-imports.txt").read_text().split():
+        assert pkgutil.resolve_name(name), name

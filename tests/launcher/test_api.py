@@ -8,8 +8,9 @@ import pytest
 from launcher import LauncherError, Run, Stack, UsageError
 from launcher.api.options import TrainOptions, options_of
 from launcher.values.options import Options
-from launcher.workflows import lifetime, provision
+from launcher.workflows import provision
 from launcher.workflows.experiments import rehearse
+from launcher.workflows.runs import lifetime
 from tests.support.rig import CHECKOUT
 
 

@@ -16,7 +16,7 @@ from launcher.pure.recovery import Patience
 from launcher.values.contract import MachineState, Observed
 from launcher.values.errors import LauncherError, NoCapacity, Released, Unavailable
 from launcher.values.home import cache
-from launcher.workflows.watch import Watcher
+from launcher.workflows.runs.watch import Watcher
 from tests.simulation.world import KEYS, RUN
 from tests.support.memory import MemoryStore
 

@@ -18,7 +18,7 @@ from launcher.pure import billing
 from launcher.values.errors import Unavailable
 from launcher.values.records import encode
 from launcher.values.run import Budget, Cancel, Policy, Verdict
-from launcher.workflows import meter
+from launcher.workflows.runs import spending
 from tests.simulation.actors import Actor, Stage, teardown
 from tests.simulation.world import KEYS, RUN, World
 from tests.support import samples
@@ -46,7 +46,7 @@ def begin(world, spec):
     world.create(0)
     world.advance(START)
     ledger.record(world.bucket, world.cluster, START, 1, "created")
-    meter.hold_budget(world.bucket, world.cluster, spec.budget, START, START)
+    spending.hold_budget(world.bucket, world.cluster, spec.budget, START, START)
 
     def train(actor):
         assert actor.watcher.open(spec)

@@ -95,8 +95,7 @@ def _remove_strays(props: Props) -> None:
     Pod(pod_folder(props["stack"], props["owner"])).remove()
     if not props.get("project"):
         return
-    from launcher.adapters import census
-    from launcher.adapters.google import inventory
+    from launcher.adapters.google import census, inventory
 
     try:
         strays = inventory.find(props["project"], props["owner"])

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from launcher.adapters import checkpoints
-from launcher.adapters.differences import Comparison
+from launcher.adapters.files.differences import Comparison
 from launcher.adapters.stack import PulumiStack
 from launcher.adapters.store import Store
 from launcher.host.layout import RunKeys
@@ -26,12 +26,13 @@ from launcher.values.phrases import command_line, counted
 from launcher.values.progress import log, phase
 from launcher.values.project import NAME
 from launcher.values.status import progress_host
-from launcher.workflows import collect, follow, launch, launch_plan, lifetime, provision
-from launcher.workflows.current import Session
+from launcher.workflows import provision
 from launcher.workflows.experiments import copies
-from launcher.workflows.launch_plan import LaunchPlan
 from launcher.workflows.provision.config import compute_config
 from launcher.workflows.reports import books
+from launcher.workflows.runs import collect, follow, launch, launch_plan, lifetime
+from launcher.workflows.runs.launch_plan import LaunchPlan
+from launcher.workflows.runs.session import Session
 
 POLL = 0.02  # seconds between looks for the moment to preempt
 

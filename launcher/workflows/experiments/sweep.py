@@ -24,13 +24,14 @@ from launcher.values.errors import LauncherError, Unavailable
 from launcher.values.experiments import SweepResult, TrialResult
 from launcher.values.progress import log
 from launcher.values.units import dollars
-from launcher.workflows import launch_plan, lifetime, provision
-from launcher.workflows.collect import collect
-from launcher.workflows.current import Session
+from launcher.workflows import provision
 from launcher.workflows.experiments.copies import forget
 from launcher.workflows.experiments.sweep_plan import SweepPlan, Trial
 from launcher.workflows.experiments.worker import Worker
 from launcher.workflows.reports import books
+from launcher.workflows.runs import launch_plan, lifetime
+from launcher.workflows.runs.collect import collect
+from launcher.workflows.runs.session import Session
 
 POLL = 0.1  # seconds
 RETRY = 10.0  # seconds, after the bucket gave no answer

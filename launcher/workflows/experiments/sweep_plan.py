@@ -21,10 +21,10 @@ from launcher.values.errors import UsageError
 from launcher.values.naming import check_stack_name
 from launcher.values.options import Options, check
 from launcher.values.phrases import command_line, counted, files_of_size
-from launcher.workflows import launch_plan
 from launcher.workflows.experiments.copies import settings_for
-from launcher.workflows.launch_plan import LaunchPlan
 from launcher.workflows.provision.config import compute_config
+from launcher.workflows.runs import launch_plan
+from launcher.workflows.runs.launch_plan import LaunchPlan
 
 MOST_COPIES = 64
 LARGEST_FILE = 4 << 20

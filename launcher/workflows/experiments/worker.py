@@ -25,9 +25,10 @@ from launcher.adapters.store import open_store
 from launcher.values.contract import MachineState
 from launcher.values.errors import LauncherError, StackNotUp
 from launcher.values.progress import log
-from launcher.workflows import launch, provision
+from launcher.workflows import provision
 from launcher.workflows.experiments.copies import forget
-from launcher.workflows.launch_plan import LaunchPlan
+from launcher.workflows.runs import launch
+from launcher.workflows.runs.launch_plan import LaunchPlan
 
 
 class Worker:

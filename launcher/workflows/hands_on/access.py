@@ -5,17 +5,17 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.adapters import openssh
-from launcher.adapters.fleet import Fleet
-from launcher.adapters.forward import Forward
-from launcher.adapters.ssh import Connection
+from launcher.adapters.remote import openssh
+from launcher.adapters.remote.fleet import Fleet
+from launcher.adapters.remote.forward import Forward
+from launcher.adapters.remote.ssh import Connection
 from launcher.adapters.stack import PulumiStack
 from launcher.values.contract import Cluster, HostChoice
 from launcher.values.errors import LauncherError, UsageError
 from launcher.values.phrases import command_line
 from launcher.values.progress import log, phase
-from launcher.workflows.connect import connect
 from launcher.workflows.hands_on.place import hosts_of, one_host
+from launcher.workflows.hosts.connect import connect
 
 
 def check_port(port: int) -> int:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 
-from launcher.adapters.conversation import OVER, Crowd, ask
+from launcher.adapters.remote.conversation import OVER, Crowd, ask
 from launcher.adapters.stack import PulumiStack
 from launcher.host import wire
 from launcher.host.layout import HOST_FOLDER

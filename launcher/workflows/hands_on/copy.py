@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from launcher.adapters.conversation import Conversation
-from launcher.adapters.link import Link, Refused
+from launcher.adapters.remote.conversation import Conversation
+from launcher.adapters.remote.link import Link, Refused
 from launcher.adapters.stack import PulumiStack
 from launcher.host import transfer, wire
 from launcher.host.errors import HostError

@@ -7,9 +7,9 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.adapters.conversation import Crowd, ask
-from launcher.adapters.forward import LOOPBACK, Forward
-from launcher.adapters.link import Link
+from launcher.adapters.remote.conversation import Crowd, ask
+from launcher.adapters.remote.forward import LOOPBACK, Forward
+from launcher.adapters.remote.link import Link
 from launcher.adapters.stack import PulumiStack
 from launcher.host.text import pack
 from launcher.values.contract import HostChoice

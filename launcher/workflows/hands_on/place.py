@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from launcher.adapters.conversation import ask
-from launcher.adapters.fleet import Fleet, FleetError
-from launcher.adapters.link import Link
+from launcher.adapters.remote.conversation import ask
+from launcher.adapters.remote.fleet import Fleet, FleetError
+from launcher.adapters.remote.link import Link
 from launcher.host import peers
 from launcher.host.text import pack
 from launcher.values.contract import Cluster, HostChoice
@@ -15,7 +15,7 @@ from launcher.values.errors import UsageError, suggestion
 from launcher.values.phrases import named_hosts
 from launcher.values.progress import log, phase
 from launcher.values.units import duration
-from launcher.workflows.connect import choose_hosts, connect
+from launcher.workflows.hosts.connect import choose_hosts, connect
 
 Folder = Literal["run", "synced", "home"]
 FOLDERS = ("run", "synced", "home")

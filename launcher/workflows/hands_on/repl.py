@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Self
 
-from launcher.adapters.conversation import Crowd
+from launcher.adapters.remote.conversation import Crowd
 from launcher.adapters.stack import PulumiStack
 from launcher.host import wire
 from launcher.values.contract import HostChoice

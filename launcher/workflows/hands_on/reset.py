@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from launcher.adapters.conversation import ask
+from launcher.adapters.remote.conversation import ask
 from launcher.adapters.stack import PulumiStack
 from launcher.values.contract import HostChoice
 from launcher.values.phrases import counted, named_hosts
@@ -84,8 +84,8 @@ def reset(
     ):
         doomed = [holder for holder in planned.holders if holder.ours]
     if planned.run:  # killed behind its watcher's back, it would count as a crash, and might be restarted
-        from launcher.workflows.cancel import cancel
-        from launcher.workflows.current import find_run
+        from launcher.workflows.runs.cancel import cancel
+        from launcher.workflows.runs.session import find_run
 
         with find_run(stack.project, stack.reference, planned.run) as session:
             cancel(session, close=False)

@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from launcher.adapters.conversation import Conversation
-from launcher.adapters.excluded import Rules
-from launcher.adapters.link import Link
+from launcher.adapters.files.excluded import Rules
+from launcher.adapters.files.tree import Tree, cache_file
+from launcher.adapters.remote.conversation import Conversation
+from launcher.adapters.remote.link import Link
 from launcher.adapters.stack import PulumiStack
-from launcher.adapters.tree import Tree, cache_file
 from launcher.host import transfer, wire
 from launcher.host.files import read_json, write_json
 from launcher.values.contract import HostChoice
@@ -21,9 +21,9 @@ from launcher.values.options import Options, check, with_defaults
 from launcher.values.phrases import files_of_size, named_hosts
 from launcher.values.progress import OnProgress
 from launcher.values.records import Value
-from launcher.workflows import sources
 from launcher.workflows.hands_on.copy import LISTING_TIMEOUT, Tally
 from launcher.workflows.hands_on.place import greet, grouped, hosts_of
+from launcher.workflows.hosts import sources
 
 FOLDER = "~/synced"
 

@@ -139,7 +139,7 @@ def scale(
     stack: PulumiStack, accelerator: str, hosts: int | None = None, zones: Sequence[str] = (), stop_run: bool = False
 ) -> Cluster:
     """Replace the machines by others. The stack's file changes too, so that the next `pulumi up` agrees."""
-    from launcher.workflows.setup import setup
+    from launcher.workflows.hosts.setup import setup
 
     perform(_scale_steps(stack, accelerator, hosts, zones, stop_run)[0])
     cluster = up(stack)

@@ -131,7 +131,7 @@ class _Teardown:
 
     def _count(self, found: list["Found"]) -> None:
         if found and self.state.store and self.state.lease:
-            from launcher.adapters import census
+            from launcher.adapters.google import census
 
             census.count_unmetered(open_store(self.state.store), self.stack.name, self.state.lease, found)
 
@@ -144,7 +144,7 @@ class _Teardown:
             )
         if not self._projects:
             return
-        from launcher.adapters import census
+        from launcher.adapters.google import census
         from launcher.adapters.google.inventory import Incomplete
 
         for _ in range(3):  # a VM's disk shows only once the VM is gone, and the last look confirms

@@ -8,7 +8,7 @@ from launcher.workflows.provision.steps import Step
 
 
 def running_job(stack: PulumiStack) -> str | None:
-    from launcher.workflows.current import active_run
+    from launcher.workflows.runs.session import active_run
 
     try:
         return active_run(stack)
@@ -17,6 +17,6 @@ def running_job(stack: PulumiStack) -> str | None:
 
 
 def stop_job(stack: PulumiStack, run: str) -> Step:
-    from launcher.workflows.cancel import kill
+    from launcher.workflows.runs.cancel import kill
 
     return Step(f"stop run {run}, giving it time to save", partial(kill, stack, run))

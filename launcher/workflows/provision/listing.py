@@ -99,8 +99,7 @@ def _published(store: str, owner: str) -> Cluster | None:
 def _cloud(
     project: str, states: dict[str, State], mine: set[str], bases: list[Base]
 ) -> tuple[list[Machine], list[str]]:
-    from launcher.adapters import census
-    from launcher.adapters.google import inventory
+    from launcher.adapters.google import census, inventory
 
     @cache
     def cluster_of(owner: str) -> Cluster | None:

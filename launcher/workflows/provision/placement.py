@@ -6,8 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from launcher.adapters import billing, census
+from launcher.adapters import billing
 from launcher.adapters.engine import PulumiFailed
+from launcher.adapters.google import census
 from launcher.adapters.google.errors import Failure, classify, explained
 from launcher.adapters.google.inventory import Found
 from launcher.adapters.state import State

@@ -24,7 +24,7 @@ from launcher.values.ledger import LIMIT_LAG, Tick
 from launcher.values.project import Project
 from launcher.values.reports import CostReport
 from launcher.values.status import Curve
-from launcher.workflows import meter
+from launcher.workflows.runs import spending
 
 AT_ONCE = 8  # runs or stacks that are asked after in parallel
 
@@ -40,7 +40,7 @@ def settled(project: Project, store: Store, runs: Sequence[History]) -> list[His
     """The runs, with the verdicts of those that ended while nobody was watching."""
 
     def settle(history: History) -> History:
-        from launcher.workflows.current import Session
+        from launcher.workflows.runs.session import Session
 
         journal = Journal(store, history.spec.run)
         journal.history = history
@@ -110,7 +110,7 @@ class Audit:
             reason = observed.detail
             if observed.state is not MachineState.UNKNOWN:
                 with bookkeeping("record what the machines cost"):
-                    meter.reconcile(self.store, cluster, observed, time.time())
+                    spending.reconcile(self.store, cluster, observed, time.time())
                     ticks = ledger.ticks(self.store, last.stack, last.lease.id)
                 if ticks[-1].cause == "overdue":
                     self.notes.append(f"{last.stack} bills past its deadline. End it with: tpus down -s {last.stack}")

@@ -9,9 +9,9 @@ from launcher.pure.timeline import unbroken_curve
 from launcher.values.errors import Unavailable
 from launcher.values.progress import log
 from launcher.values.reports import Health
-from launcher.workflows.current import Session
 from launcher.workflows.reports.books import RunBooks
-from launcher.workflows.status import run_status
+from launcher.workflows.reports.status import run_status
+from launcher.workflows.runs.session import Session
 
 UNWATCHED = 120.0  # seconds since a watcher's last sign of life
 REMEMBERED = 600.0  # seconds of earlier looks, which show a disk filling

@@ -3,7 +3,7 @@ import zipfile
 
 import pytest
 
-from launcher.adapters.differences import Comparison
+from launcher.adapters.files.differences import Comparison
 
 
 def archive(weights, year):

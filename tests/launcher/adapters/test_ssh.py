@@ -1,9 +1,9 @@
 import pytest
 
 from launcher.adapters import identity
-from launcher.adapters.link import Link
 from launcher.adapters.machines import sshd
-from launcher.adapters.ssh import Connection, Unreachable, WrongHostKey
+from launcher.adapters.remote.link import Link
+from launcher.adapters.remote.ssh import Connection, Unreachable, WrongHostKey
 from launcher.values.contract import Host
 from tests.support import samples
 
@@ -42,7 +42,7 @@ def test_every_call_to_a_frozen_host_ends_and_the_link_recovers(host, monkeypatc
     for process in frozen:
         process.suspend()
     with monkeypatch.context() as patch:
-        patch.setattr("launcher.adapters.ssh.CONNECT_TIMEOUT", 0.3)
+        patch.setattr("launcher.adapters.remote.ssh.CONNECT_TIMEOUT", 0.3)
         link._channel.settimeout(0.3)
         for symptom in ("stopped answering", "no SSH connection"):
             with pytest.raises(Unreachable, match=symptom):

@@ -2,7 +2,7 @@
 
 import fabric
 
-from launcher.adapters import login
+from launcher.adapters.remote import login
 
 
 def test_connections_share_no_fabric_settings():

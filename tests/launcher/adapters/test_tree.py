@@ -10,13 +10,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from launcher.adapters.files.tree import scan
 from launcher.adapters.store import FolderStore
-from launcher.adapters.tree import scan
 from launcher.host import code
 from launcher.host.errors import HostError
 from launcher.host.layout import HostPaths
 from launcher.values.errors import UsageError
-from launcher.workflows import bundle
+from launcher.workflows.hosts import bundle
 
 KEY = "-----BEGIN OPENSSH " + "PRIVATE KEY-----\nb3BlbnNzaC1rZXktdjEAAAAA\n"
 

@@ -2,7 +2,7 @@ from msgspec.structs import replace
 
 from launcher.adapters.updates import Change
 from launcher.cli.plan_view import as_markdown, as_text
-from launcher.workflows.plan import Plan
+from launcher.workflows.prepare.plan import Plan
 
 PLAN = Plan(
     stack="pod",

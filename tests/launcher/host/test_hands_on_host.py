@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.adapters.excluded import Rules
-from launcher.adapters.tree import scan
+from launcher.adapters.files.excluded import Rules
+from launcher.adapters.files.tree import scan
 from launcher.host import holders, transfer, wire
 from launcher.host.errors import HostError
 from tests.support.rig import CHECKOUT

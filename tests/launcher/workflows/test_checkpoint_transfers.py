@@ -7,8 +7,16 @@ import pytest
 from launcher.adapters.checkpoints import MARKER, ORBAX_METADATA
 from launcher.adapters.store import FolderStore
 from launcher.values.errors import LauncherError, Unavailable, UsageError
-from launcher.workflows import checkpoints
-from launcher.workflows.checkpoints import Shelf, download, latest, list_checkpoints, plan_download, plan_upload, upload
+from launcher.workflows.runs import checkpoints
+from launcher.workflows.runs.checkpoints import (
+    Shelf,
+    download,
+    latest,
+    list_checkpoints,
+    plan_download,
+    plan_upload,
+    upload,
+)
 
 KEY = "runs/a/checkpoints/"
 

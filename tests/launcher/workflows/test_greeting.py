@@ -2,8 +2,8 @@
 
 from unittest import mock
 
-from launcher.adapters.ssh import Unreachable
-from launcher.workflows.greeting import EarlyGreeting
+from launcher.adapters.remote.ssh import Unreachable
+from launcher.workflows.hosts.greeting import EarlyGreeting
 
 CUT = Unreachable("the SSH connection was lost")
 EXITED = {"latest": ["run", 2], "status": {"state": "exited"}}

@@ -6,19 +6,20 @@ from unittest import mock
 
 import pytest
 
-from launcher.adapters.fleet import FleetError
 from launcher.adapters.journal import Journal
-from launcher.adapters.link import Refused
-from launcher.adapters.ssh import Unreachable, WrongHostKey
+from launcher.adapters.remote.fleet import FleetError
+from launcher.adapters.remote.link import Refused
+from launcher.adapters.remote.ssh import Unreachable, WrongHostKey
 from launcher.host.layout import LeaseKeys
 from launcher.pure.actions import Replace
 from launcher.pure.recovery import LOCAL
 from launcher.values import run as events
 from launcher.values.contract import MachineState, Observed
 from launcher.values.errors import Released, StackNotUp
-from launcher.workflows import collect, first_contact, logs, provision
-from launcher.workflows.site import StackSite
-from launcher.workflows.watch import Watcher
+from launcher.workflows import provision
+from launcher.workflows.runs import collect, first_contact, logs
+from launcher.workflows.runs.site import StackSite
+from launcher.workflows.runs.watch import Watcher
 from tests.support import samples
 from tests.support.memory import MemoryStore
 

@@ -4,7 +4,7 @@ import pytest
 
 from launcher.values.options import Options
 from launcher.values.project import Project
-from launcher.workflows.sources import for_platform, gather
+from launcher.workflows.hosts.sources import for_platform, gather
 
 PYPROJECT = '[project]\nname = "mine"\ndependencies = ["six"]\n'
 

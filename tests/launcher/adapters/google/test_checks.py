@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from launcher.adapters.gcs import GcsStore
 from launcher.adapters.google import accounts, api, checks
+from launcher.adapters.google.gcs import GcsStore
 from launcher.adapters.google.state_bucket import create_state_bucket
 from launcher.values.config import parse
 from launcher.values.errors import LauncherError

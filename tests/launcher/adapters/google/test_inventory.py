@@ -1,7 +1,6 @@
 import pytest
 
-from launcher.adapters import census
-from launcher.adapters.google import inventory
+from launcher.adapters.google import census, inventory
 from launcher.adapters.state import State
 from launcher.values.errors import LauncherError
 from tests.standins.fixtures import OWNER, plant

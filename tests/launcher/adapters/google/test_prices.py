@@ -2,7 +2,7 @@ import pytest
 
 from launcher.adapters.google.prices import listed_price, live_price
 from launcher.values import catalog
-from launcher.workflows.catalog import entries, live_entries
+from launcher.workflows.prepare.catalog import entries, live_entries
 
 
 def test_live_prices_pick_the_right_skus(cloud):

@@ -6,7 +6,7 @@ from launcher.host import vault as host_vault
 from launcher.values.base import Base
 from launcher.values.errors import UsageError
 from launcher.values.naming import OWNER_LABEL
-from launcher.workflows import secrets
+from launcher.workflows.prepare import secrets
 from tests.standins.fixtures import WORKER, plant
 
 BASE = Base(

@@ -1,0 +1,1 @@
+"""Files on this computer: which are synced, and how two runs' differ."""

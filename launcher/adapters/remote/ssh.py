@@ -1,0 +1,138 @@
+"""One SSH connection, with a pinned host key.
+
+Fabric takes as long to import as a host takes to answer, so it is imported once the host has been called.
+"""
+
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from launcher.values.contract import Host
+from launcher.values.errors import LauncherError
+
+if TYPE_CHECKING:
+    import fabric
+    import paramiko
+
+CONNECT_TIMEOUT = 10.0
+VERSION = "SSH-2.0-tpus"
+
+
+class Unreachable(LauncherError):
+    """The host did not answer. Whatever was asked of it may or may not have happened."""
+
+
+class WrongHostKey(Unreachable):
+    pass
+
+
+class KeyRefused(Unreachable):
+    pass
+
+
+def ssh_errors() -> tuple[type[Exception], ...]:
+    """What a broken connection raises."""
+    import paramiko
+
+    return OSError, EOFError, paramiko.SSHException
+
+
+class _Call(socket.socket):
+    """A socket that sends the protocol's first line as soon as it connects, and not again when paramiko does."""
+
+    FIRST_LINE = f"{VERSION}\r\n".encode()
+
+    def dial(self, host: Host, timeout: float) -> None:
+        self.settimeout(timeout)
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.connect((host.address, host.port))
+        self.sendall(self.FIRST_LINE)
+
+    def send(self, data: Any, flags: int = 0) -> int:
+        return len(data) if data == self.FIRST_LINE else super().send(data, flags)
+
+
+class Connection:
+    def __init__(self, host: Host, user: str, host_key: str, proxy: Sequence[str] | None = None) -> None:
+        self.host, self.user, self.host_key, self.proxy = host, user, host_key, proxy
+        self._fabric: fabric.Connection | None = None
+        self._socket: Any = None
+        self._opening = threading.Lock()
+
+    @property
+    def is_open(self) -> bool:
+        return bool((connection := self._fabric) and connection.is_connected)
+
+    @property
+    def transport(self) -> "paramiko.Transport":
+        """Connects if need be."""
+        with self._opening:
+            connection = self._fabric  # another thread can close it at any time
+            if connection is None or not connection.is_connected:
+                connection = self._fabric = self._open()
+            return connection.transport
+
+    def _open(self) -> "fabric.Connection":
+        timeout = CONNECT_TIMEOUT * (3 if self.proxy else 1)
+        self.close()
+        sock: Any = None
+        try:
+            with self.deadline(3 * timeout):
+                if self.proxy:
+                    from launcher.adapters.remote.proxy import Proxy
+
+                    sock = self._socket = Proxy(self.proxy)
+                else:
+                    sock = self._socket = _Call()
+                    sock.dial(self.host, timeout)
+                from launcher.adapters.remote.login import log_in
+
+                return log_in(sock, VERSION, self.host, self.user, self.host_key, timeout)
+        except ssh_errors() as error:
+            self.close()
+            raise self._explained(error, sock.complaint() if self.proxy and sock else "") from error
+
+    def _explained(self, error: Exception, complaint: str) -> Unreachable:
+        import paramiko
+
+        if isinstance(error, paramiko.BadHostKeyException):
+            return WrongHostKey("its host key is not the one that the cloud announced")
+        if isinstance(error, paramiko.AuthenticationException) and "timeout" not in str(error):
+            return KeyRefused(f"it does not accept this computer's key for {self.user}")
+        return Unreachable(f"no SSH connection: {complaint or getattr(error, 'strerror', None) or error}")
+
+    @contextmanager
+    def deadline(self, seconds: float) -> Iterator[None]:
+        """Cut the connection if the block takes longer. Keepalives alone never notice a frozen host."""
+        timer = threading.Timer(seconds, self.close)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def start(self, line: str) -> "paramiko.Channel":
+        """Run a shell line on a new channel. The caller reads both streams, then the exit status."""
+        transport = self.transport
+        try:
+            with self.deadline(2 * CONNECT_TIMEOUT):
+                channel = transport.open_session()
+                channel.exec_command(line)
+        except ssh_errors() as error:
+            self.close()
+            raise Unreachable(f"the SSH connection was lost: {error}") from error
+        return channel
+
+    def close(self) -> None:
+        connection, sock, self._fabric, self._socket = self._fabric, self._socket, None, None
+        if isinstance(sock, socket.socket):
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)  # wakes the threads that wait on it
+        if connection is not None:
+            connection.close()
+        if sock is not None:
+            with suppress(OSError):  # a proxy command that has already exited
+                sock.close()

@@ -1,0 +1,1 @@
+"""Reaching the hosts, and giving them code and packages."""

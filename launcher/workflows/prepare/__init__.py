@@ -1,0 +1,1 @@
+"""What comes before any machine: the project, its checks, previews, the catalog and secrets."""

@@ -1,0 +1,1 @@
+"""A run from `train` to its verdict, and what it leaves in the bucket."""

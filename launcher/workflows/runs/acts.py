@@ -1,0 +1,202 @@
+"""Carrying out a watcher's decisions. Each is recorded before it takes effect, and can be repeated."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from launcher.adapters import checkpoints
+from launcher.adapters.journal import Journal, claim, holder
+from launcher.adapters.presence import BEAT_EVERY, Presence
+from launcher.host.layout import LeaseKeys
+from launcher.host.limits import save_before
+from launcher.pure import actions, announce, recovery
+from launcher.pure.actions import Action, Close, End, Finish, Launch, Replace
+from launcher.pure.history import History, Stint
+from launcher.values import run as events
+from launcher.values.errors import LauncherError, NoCapacity, Released, Unavailable
+from launcher.values.progress import log, phase
+from launcher.values.records import encode
+from launcher.values.run import Verdict
+from launcher.values.status import Stop, progress_host
+from launcher.workflows.runs import spending
+from launcher.workflows.runs.observe import Observer
+
+
+class Overtaken(Exception):
+    """Someone else wrote the next event, so what was decided no longer holds."""
+
+
+class Acts:
+    def __init__(self, journal: Journal, observer: Observer, presence: Presence) -> None:
+        self.journal, self.store, self.observer, self.presence = journal, journal.store, observer, presence
+        self.site, self.clock, self.patience = observer.site, observer.clock, observer.patience
+        self.told = History(journal.history.events)
+        self.quiet = False
+
+    @property
+    def stint(self) -> Stint:
+        return self.journal.history.stint
+
+    def record(self, kind: Callable[..., events.Event], **fields: Any) -> None:
+        self.presence.enter(self.clock.now())
+        if not self.journal.append(kind(at=self.clock.now(), by=self.presence.id, **fields)):
+            raise Overtaken
+        self.announce()
+        if (message := announce.message(self.journal.history)) and message.title:
+            self.site.notify(self.stint.spec, message.title, message.text)
+
+    def announce(self) -> None:
+        """Say what has happened since the last call, whoever recorded it. The verdict is the caller's to give."""
+        for event in self.journal.history.events[len(self.told.events) :]:
+            self.told.add(event)
+            if not (self.quiet or isinstance(event, events.Finished)) and (message := announce.message(self.told)):
+                log.info("%s", message.text)
+
+    def perform(self, action: Action) -> None:
+        match action:
+            case actions.Stop(cause, grace, detail):
+                self.record(events.Stopping, cause=cause, grace=grace, detail=detail)
+                self.stop_hosts(Stop(cause=cause, grace=grace))
+            case End():
+                self._end(action)
+            case Replace(discard):
+                self._replace(discard)
+            case Launch():
+                self._launch()
+            case Finish():
+                self._finish(action)
+            case Close():
+                self._close()
+
+    def stop_hosts(self, stop: Stop) -> None:
+        """Through the bucket, which reaches hosts that SSH cannot, and over SSH, which is quicker."""
+        if attempt := self.stint.live:
+            try:
+                self.store.create(self.journal.keys.stop(attempt.number), encode(stop))
+            finally:
+                self.site.signal(self.journal.run, attempt.number, stop)
+
+    def _end(self, end: End) -> None:
+        hosts, now = self.observer.hosts, self.clock.now()
+        if not all(host.exited for host in hosts):
+            self.stop_hosts(Stop(cause="lost", grace=0))  # for a host that comes back to life
+        reporter, culprit = progress_host(hosts), end.culprit
+        alive = [now - host.age(host.status.ended or host.status.beat) for host in hosts if host.status]
+        self.record(
+            events.Ended,
+            verdict=end.verdict,
+            detail=end.detail,
+            code=culprit and culprit.status and culprit.status.code,
+            host=culprit and culprit.index,
+            until=max(alive, default=None),
+            progress=reporter and reporter.status and reporter.status.progress,
+            progress_host=reporter and reporter.index,
+            saved=all(host.status.saved for host in hosts if host.status and (host.reachable or host.exited)),
+            cause=end.cause,
+            frozen=end.frozen,
+        )
+        if left_out := sorted({name for host in hosts if host.status for name in host.status.left_out}):
+            log.warning("Too large to save unasked, so only on the hosts: %s. Use tpus collect.", ", ".join(left_out))
+
+    def _hold_budget(self) -> float | None:
+        spec = self.stint.spec
+        return spending.hold_budget(self.store, self.site.cluster, spec.budget, spec.since, self.clock.now())
+
+    def _withdraw_release(self) -> None:
+        """Under --down, hosts that took a preemption for a crash have asked for their release."""
+        self.store.delete(LeaseKeys(self.site.cluster.lease.id).order("idle"))
+
+    def _while_replacing(self) -> None:
+        """Waiting for machines costs nothing, so the budget's end moves on with the clock."""
+        with suppress(LauncherError, OSError):
+            self._hold_budget()
+            if self.observer.cancel_grace(self.stint) is not None:
+                self.site.stop_waiting()
+
+    def _replace(self, discard: str) -> None:
+        self.record(events.Replacing, discard=discard)
+        self._withdraw_release()
+        self._hold_budget()
+        try:
+            with phase("Replacing the machines"), self.clock.every(BEAT_EVERY, self._while_replacing):
+                self.site.replace(discard)
+        except (NoCapacity, Unavailable) as error:
+            wait = recovery.back_off(len(self.stint.postponed), self.patience)
+            self.record(events.Postponed, reason=str(error), until=self.clock.now() + wait)
+        except LauncherError as error:
+            after = recovery.decide(
+                self.stint, self.observer.observe(self.stint, fresh=True), self.patience, self.clock.now()
+            )
+            if isinstance(after, Finish):  # a cancel or a limit is the better explanation
+                self._finish(after)
+            elif isinstance(error, Released):
+                self._finish(Finish(Verdict.CANCELLED, str(error)))
+            else:
+                self._finish(Finish(Verdict.FAILED, f"the machines could not be replaced: {error}"))
+        else:
+            self.record(events.Replaced, zone=self.site.cluster.zone)
+
+    def _launch(self) -> None:
+        """The first attempt and every later one."""
+        history, run, cluster = self.journal.history, self.journal.run, self.site.cluster
+        if history.watcher != self.presence.id:
+            self.record(events.Watching)
+        other, (complete, torn) = self.store.together(
+            lambda: claim(self.store, cluster.owner, run),
+            lambda: checkpoints.latest(self.store, run),  # a first attempt too: it may have been seeded
+        )
+        if other:
+            return self._finish(Finish(Verdict.FAILED, f"{cluster.stack} is busy with run {other}"))
+        if torn:
+            steps = ", ".join(str(checkpoint.step) for checkpoint in torn[:5])
+            log.warning("Checkpoint %s has no %s, so it is left alone and not used.", steps, checkpoints.MARKER)
+        lease, attempt, nonce = cluster.lease, len(history.attempts) + 1, os.urandom(4).hex()
+        if history.attempts:
+            self._withdraw_release()
+        timing = {"resume_step": complete and complete.step, "budget_stop": self._hold_budget()}
+        order = {"run": run, "attempt": attempt, "opened": self.stint.number, "commit": self.journal.next_number}
+        order |= {"nonce": nonce, "deadline_stop": lease.deadline and save_before(lease.opened, lease.deadline)}
+        try:
+            try:
+                with phase("Preparing the hosts"):
+                    hosts = self.site.arm(order | timing)
+            except LauncherError as error:
+                return self.record(events.Aborted, reason=str(error), refused=getattr(error, "refused", False))
+            place = {"hosts": hosts, "accelerator": cluster.accelerator, "zone": cluster.zone}
+            self.record(events.Started, attempt=attempt, nonce=nonce, **place, **timing)
+            self.site.go()
+        finally:
+            self.site.disarm()
+        return None
+
+    def _finish(self, finish: Finish) -> None:
+        spec = self.stint.spec
+        release = spec.down or finish.cause == "budget"
+        told = {"verdict": finish.verdict, "detail": finish.detail, "code": finish.code, "cause": finish.cause}
+        self.record(events.Finished, **told, release=release)
+
+    def _close(self) -> None:
+        stint, cluster, run = self.stint, self.site.cluster, self.journal.run
+        assert stint.finished
+        release, problem = stint.finished.release, ""
+        if release:
+            last = self.journal.history.events[-1]
+            if not (isinstance(last, events.Closing) and last.by == self.presence.id):
+                self.record(events.Closing)
+            self.site.observe()
+        needed = bool(release or stint.spec.budget)
+        ours = needed and not self.site.superseded and holder(self.store, cluster.owner) in (None, run)
+        if release and ours:
+            end = stint.last_end
+            if end and not end.saved:
+                try:
+                    self.site.save(run, stint.attempts[-1].number, stint.spec.collect)
+                except LauncherError as error:
+                    if stint.finished.verdict != Verdict.OVER_BUDGET:
+                        problem = f"the machines were kept, as their outputs are not in the bucket: {error}"
+            if not problem:
+                self.site.release(destroy=stint.spec.down)
+        if ours and stint.spec.budget and not problem and (release or not stint.spec.budget.shared):
+            self.store.delete(LeaseKeys(cluster.lease.id).order("budget"))
+        self.record(events.Closed, released=release and ours and not problem, problem=problem)

@@ -1,0 +1,55 @@
+"""Ending a run on purpose."""
+
+from launcher.adapters.stack import PulumiStack
+from launcher.host.limits import SAVE_MARGIN
+from launcher.values.errors import LauncherError
+from launcher.values.progress import phase
+from launcher.values.records import encode
+from launcher.values.run import Cancel, Finished
+from launcher.values.status import Stop
+from launcher.values.units import duration
+from launcher.workflows.runs.session import Session, find_run
+
+KILL_GRACE = 30.0
+
+
+def steps(session: Session, grace: float) -> list[str]:
+    stint = session.history.stint
+    if stint.finished:
+        return [f"do nothing: run {session.name} has ended ({stint.finished.verdict.value})"]
+    planned = [f"cancel run {session.name}, so that it is not recovered"]
+    if stint.live:
+        planned.append(f"send SIGTERM on all {stint.live.started.hosts} hosts, and SIGKILL after {duration(grace)}")
+    if stint.spec.down:
+        planned.append(f"destroy {stint.spec.cluster.stack}, as the run was started with --down")
+    return planned
+
+
+def request(session: Session, grace: float) -> None:
+    """The job hears of it at once, whoever is watching."""
+    stint = session.journal.refresh().stint
+    if not stint.finished:
+        session.store.write(session.journal.keys.cancel, encode(Cancel(opened=stint.number, grace=grace)))
+        session.watcher.acts.stop_hosts(Stop(cause="cancelled", grace=grace))
+
+
+def cancel(session: Session, grace: float = KILL_GRACE, close: bool = True) -> Finished:
+    """Stop the job on every host and wait for its verdict, and unless `close` is off, for any teardown."""
+    request(session, grace)
+    with phase(f"Stopping run {session.name}"):
+        session.watcher.watch(
+            done=lambda: not close and session.history.stint.finished is not None,
+            timeout=grace + 4 * session.patience.lost,
+        )
+    if finished := session.history.stint.finished:
+        return finished
+    raise LauncherError(
+        f"Run {session.name} is cancelled, but has not ended yet. Follow it with: tpus wait {session.name}"
+    )
+
+
+def kill(stack: PulumiStack, run: str | None = None) -> None:
+    """For commands that are about to take the machines away: the job gets all the time that a save may need."""
+    with find_run(stack.project, stack.reference, run) as session:
+        cancel(session, SAVE_MARGIN, close=False)
+        session.settle()

@@ -1,0 +1,272 @@
+"""A run's checkpoints in the bucket: listing them, and moving one in or out."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.adapters import checkpoints as stored
+from launcher.adapters.checkpoints import MARKER, ORBAX_METADATA, Checkpoint, step_of
+from launcher.adapters.journal import Journal
+from launcher.adapters.stack import PulumiStack
+from launcher.adapters.store import Store, open_store
+from launcher.host.bucket import Item
+from launcher.host.files import DRAFT
+from launcher.host.layout import RunKeys
+from launcher.host.text import object_name
+from launcher.values.errors import LauncherError, UsageError
+from launcher.values.phrases import files_of_size
+from launcher.values.progress import OnProgress, log
+from launcher.values.project import Project
+from launcher.values.records import Value
+from launcher.values.run import check_name
+
+UPLOADING = ".tpus-upload"  # in a step's folder while an upload of ours is unfinished
+LARGEST_STEP = 10**15 - 1
+THREADS = 8
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """Where one run's checkpoints are. The run need not have started."""
+
+    store: Store
+    run: str
+
+
+class Saved(Value, frozen=True, kw_only=True):
+    run: str
+    step: int
+    complete: bool
+    location: str
+    files: int
+    bytes: int
+    modified: float | None
+
+
+def find(project: Project, stack: str | None = None, run: str | None = None, new: bool = False) -> Shelf:
+    """The named run, by default the latest. A name that only has uploads counts, and with `new` any name does."""
+    from launcher.workflows.runs.session import find_run
+
+    if run is not None:
+        check_name(run)
+    try:
+        with find_run(project, stack, run) as session:
+            return Shelf(session.store, session.name)
+    except UsageError as unknown:
+        if run is None:
+            raise
+        try:
+            store = open_store(PulumiStack.select(project, stack).store_url())
+        except UsageError:
+            if new or stack:
+                raise
+            raise unknown from None
+        if new or store.folders(RunKeys(run).checkpoints):
+            return Shelf(store, run)
+        raise
+
+
+def _described(shelf: Shelf, checkpoint: Checkpoint) -> Saved:
+    items = shelf.store.items(checkpoint.key)
+    return Saved(
+        run=shelf.run,
+        step=checkpoint.step,
+        complete=checkpoint.complete,
+        location=shelf.store.locate(checkpoint.key),
+        files=len(items),
+        bytes=sum(item.size for item in items),
+        modified=max((item.modified for item in items), default=None),
+    )
+
+
+def list_checkpoints(shelf: Shelf, incomplete: bool = False) -> list[Saved]:
+    """Oldest first. Incomplete ones are named in a warning, unless they are asked for."""
+    found = list(stored.checkpoints(shelf.store, shelf.run))[::-1]
+    if not incomplete:
+        _warn_of([each for each in found if not each.complete])
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(lambda each: _described(shelf, each), [c for c in found if c.complete or incomplete]))
+
+
+def _warn_of(torn: list[Checkpoint]) -> None:
+    if torn:
+        steps = ", ".join(str(each.step) for each in torn)
+        log.warning("Passed over for lack of %s (being written, or cut off): step %s.", MARKER, steps)
+
+
+def latest(shelf: Shelf) -> Saved | None:
+    """None only where the bucket answered that there is no complete checkpoint."""
+    complete, torn = stored.latest(shelf.store, shelf.run)
+    _warn_of(torn)
+    return _described(shelf, complete) if complete else None
+
+
+def _in_parallel[T](work: Callable[[T], object], sizes: dict[T, int], on_progress: OnProgress | None) -> None:
+    done, total, pool = 0, sum(sizes.values()), ThreadPoolExecutor(THREADS)
+    try:
+        futures = {pool.submit(work, each): size for each, size in sizes.items()}
+        while futures:
+            for future in wait(futures, timeout=0.25, return_when=FIRST_EXCEPTION).done:
+                future.result()
+                done += futures.pop(future)
+            if on_progress:
+                on_progress(done, total)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _amount(sizes: Iterable[int]) -> str:
+    listed = list(sizes)
+    return files_of_size(len(listed), sum(listed))
+
+
+@dataclass(frozen=True)
+class Upload:
+    shelf: Shelf
+    source: Path
+    step: int
+    key: str
+    files: dict[str, int]  # sizes, by path in `source`
+    replaces: list[Item]
+    later: int | None  # a complete step after this one, which a resumed run would prefer
+    started: bool  # the name is that of a run, and not a new one
+
+    def steps(self) -> list[str]:
+        where = self.shelf.store.locate(self.key)
+        planned = [f"replace the {_amount(item.size for item in self.replaces)} in {where}"] if self.replaces else []
+        planned.append(f"upload {_amount(self.files.values())} from {self.source} to {where}")
+        return [*planned, f"write {MARKER}, which makes it step {self.step} of run {self.shelf.run}"]
+
+
+def _files_in(source: Path) -> dict[str, int]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    files = {}
+    for parent, _, names in source.walk(on_error=fail, follow_symlinks=True):
+        for path in (parent / name for name in names):
+            name = str(path.relative_to(source))
+            if not path.is_file() or object_name(name) != name:
+                raise UsageError(f"{path} is a broken link, no plain file, or has a name that no bucket takes. Fix it.")
+            files[name] = path.stat().st_size
+    return files
+
+
+def _check_whole(source: Path, files: dict[str, int]) -> None:
+    if not files.keys() - {MARKER}:
+        raise UsageError(f"{source} is empty. Give the folder of one checkpoint.")
+    inner = [name.partition("/") for name in files]
+    steps = [folder for folder, _, rest in inner if rest in (MARKER, ORBAX_METADATA) and step_of(folder) is not None]
+    if steps and not files.keys() & {MARKER, ORBAX_METADATA}:
+        raise UsageError(f"{source} holds whole checkpoints. Give one, such as {source / steps[0]}.")
+    torn = UPLOADING in files or "orbax-checkpoint-tmp" in source.resolve().name
+    with suppress(FileNotFoundError, ValueError, AttributeError):
+        notes = json.loads((source / ORBAX_METADATA).read_bytes())
+        torn |= bool(notes.get("init_timestamp_nsecs")) and not notes.get("commit_timestamp_nsecs")
+    if torn and MARKER not in files:
+        raise UsageError(f"{source} is a save that never finished. Give an earlier step.")
+
+
+def plan_upload(shelf: Shelf, source: Path, step: int | None = None, replace: bool = False) -> Upload:
+    """`step` defaults to the number in the folder's name."""
+    store, named = shelf.store, step_of(source.resolve().name)
+    if not source.is_dir():
+        raise UsageError(f"{source} is not a folder. Give the folder of one checkpoint.")
+    _check_whole(source, files := _files_in(source))
+    step = named if step is None else step
+    if step is None or not 0 <= step <= LARGEST_STEP:
+        raise UsageError(f"Say which step {source} is, with a whole number from 0: --step 1000")
+    history = Journal(store, shelf.run).refresh()
+    if history.events and not history.stint.finished:
+        raise LauncherError(
+            f"Run {shelf.run} has not ended, and may be writing checkpoints. Use: tpus wait {shelf.run}, or tpus kill"
+        )
+    found = list(stored.checkpoints(store, shelf.run))
+    same = next((each for each in found if each.step == step), None)
+    key = same.key if same else f"{RunKeys(shelf.run).checkpoints}{source.resolve().name if named == step else step}/"
+    there = store.items(key)
+    if same and there and not replace and (same.complete or not store.exists(key + UPLOADING)):
+        state = "a complete" if same.complete else "an unmarked"
+        raise UsageError(f"Run {shelf.run} already has {state} step {step}. To overwrite it, add --replace.")
+    if Path(store.locate(key)) == source.resolve():
+        raise UsageError(f"{source} is that very checkpoint. To mark it as complete, create {MARKER} in it.")
+    later = next((each.step for each in found if each.complete and each.step > step), None)
+    return Upload(shelf, source, step, key, files, there, later, bool(history.events))
+
+
+def upload(plan: Upload, on_progress: OnProgress | None = None) -> Saved:
+    """Whatever marks a step as complete goes first and comes back last, so no reader ever takes a part for all."""
+    store, key, markers = plan.shelf.store, plan.key, (ORBAX_METADATA, MARKER)
+    for marker in reversed(markers):
+        store.delete(key + marker)
+    store.write(key + UPLOADING, b"")
+    for item in plan.replaces:
+        if item.key.removeprefix(key) not in (*plan.files, UPLOADING):
+            store.delete(item.key)
+    data = {name: size for name, size in plan.files.items() if name not in markers}
+    _in_parallel(lambda name: store.upload(key + name, plan.source / name), data, on_progress)
+    arrived = {item.key.removeprefix(key): item.size for item in store.items(key)}
+    if arrived != {**data, UPLOADING: 0}:
+        raise LauncherError(f"{plan.source} or {store.locate(key)} changed during the upload. Upload it again.")
+    if ORBAX_METADATA in plan.files:
+        store.upload(key + ORBAX_METADATA, plan.source / ORBAX_METADATA)
+    store.write(key + MARKER, (plan.source / MARKER).read_bytes() if MARKER in plan.files else b"Uploaded by tpus.\n")
+    store.delete(key + UPLOADING)
+    if plan.later is not None:
+        log.warning("Run %s also has step %d, and resumes from its latest.", plan.shelf.run, plan.later)
+    return _described(plan.shelf, Checkpoint(step=plan.step, key=key, complete=True))
+
+
+@dataclass(frozen=True)
+class Download:
+    shelf: Shelf
+    checkpoint: Checkpoint
+    items: list[Item]
+    target: Path
+    default: bool  # the target is under collected/
+
+    def steps(self) -> list[str]:
+        amount, origin = _amount(item.size for item in self.items), self.shelf.store.locate(self.checkpoint.key)
+        return [f"download step {self.checkpoint.step}, {amount}, from {origin} to {self.target}"]
+
+
+def plan_download(shelf: Shelf, step: int | None = None, into: Path | None = None) -> Download:
+    """The step, by default the latest, becomes a new folder in `into`."""
+    from launcher.workflows.runs.collect import default_folder
+
+    complete = [each for each in stored.checkpoints(shelf.store, shelf.run) if each.complete]
+    chosen = next((each for each in complete if step in (None, each.step)), None)
+    if chosen is None:
+        steps = ", ".join(str(each.step) for each in complete[:20])
+        what = f"step {step}. Its complete steps are {steps}" if steps else "checkpoint"
+        raise LauncherError(f"Run {shelf.run} has no complete {what}. See: tpus checkpoints list {shelf.run} --all")
+    target = (into or default_folder(shelf.run) / "checkpoints") / Path(chosen.key).name
+    if os.path.lexists(target):
+        raise UsageError(f"{target} already exists. Move it away, or choose another folder with --into.")
+    items = shelf.store.items(chosen.key)
+    if odd := next((i.key for i in items if {"", ".", ".."} & {*i.key.removeprefix(chosen.key).split("/")}), None):
+        raise LauncherError(f"{shelf.store.locate(odd)} has a name that would lead out of {target}. Remove it.")
+    return Download(shelf, chosen, items, target, default=into is None)
+
+
+def download(plan: Download, on_progress: OnProgress | None = None) -> Path:
+    """The folder appears only once it is whole."""
+    store, key = plan.shelf.store, plan.checkpoint.key
+    draft = plan.target.with_name(DRAFT + os.urandom(8).hex())
+    draft.mkdir(parents=True)
+    if plan.default and not (ignore := plan.target.parents[2] / ".gitignore").exists():
+        ignore.write_text("*\n")
+    try:
+        with suppress(FileNotFoundError):
+            sizes = {item.key: item.size for item in plan.items}
+            _in_parallel(lambda each: store.download(each, draft / each.removeprefix(key)), sizes, on_progress)
+            if plan.checkpoint in stored.checkpoints(store, plan.shelf.run) and store.items(key) == plan.items:
+                return draft.rename(plan.target)
+        raise LauncherError(f"Step {plan.checkpoint.step} was removed or changed during the download. Try again.")
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,153 @@
+"""`train`: from a plan to a run that is on record."""
+
+import os
+import time
+from contextlib import suppress
+
+from launcher.adapters import notify
+from launcher.adapters.journal import Journal, holder, holding, open_journal
+from launcher.adapters.stack import PulumiStack
+from launcher.adapters.store import open_store
+from launcher.host.text import pack
+from launcher.values import units
+from launcher.values.contract import Cluster
+from launcher.values.errors import LauncherError
+from launcher.values.progress import log
+from launcher.values.run import Budget, Spec
+from launcher.workflows.hosts import setup
+from launcher.workflows.hosts.greeting import known_lock, running
+from launcher.workflows.runs import first_contact, spending
+from launcher.workflows.runs.launch_plan import SETTLE_TIMEOUT, LaunchPlan, freeze, name_taken
+from launcher.workflows.runs.session import Session, active_run
+from launcher.workflows.runs.site import StackSite
+
+
+class Busy(LauncherError):
+    """The stack has another run."""
+
+    def __init__(self, stack: str, run: str) -> None:
+        super().__init__(
+            f"{stack} is busy with run {run}. Follow it with `tpus watch {run}`, or stop it with `tpus kill {run}`."
+        )
+
+
+def start(plan: LaunchPlan) -> Session:
+    """Record the run. Its watcher then starts it. Under --down, a failure on the way tears the stack down."""
+    stack, options = plan.stack, plan.options
+    if options.start_at and options.start_at > time.time():
+        log.info("Waiting until %s. Nothing is created before then.", units.instant(options.start_at))
+        while (left := options.start_at - time.time()) > 0:
+            time.sleep(min(left, 10))  # a long sleep would not count the time that a laptop is suspended
+    since = time.time()
+    site = StackSite(stack.project, plan.cluster, current=True) if plan.cluster else None
+
+    def open_on(cluster: Cluster) -> Session:
+        greeted = site if site and site.cluster == cluster else None
+        return _open(plan, greeted or StackSite(stack.project, cluster, current=True), since)
+
+    try:
+        if site:
+            site.greet_early(plan.packages(site.cluster.platform).key)
+            plan = freeze(plan)
+        _close_earlier_run(stack, site)
+        if options.up:
+            from launcher.workflows import provision
+
+            provision.up(stack)
+        cluster = site.cluster if site else stack.cluster()
+        return first_contact.persist(stack, cluster, plan.policy.preemptions, open_on)
+    except BaseException as error:
+        if site:
+            site.close()
+        if options.down:
+            _tear_down_after(stack, error)
+        raise
+
+
+def _tear_down_after(stack: PulumiStack, error: BaseException) -> None:
+    """Unless the stack is in someone else's use."""
+    from launcher.adapters.engine import Locked
+    from launcher.workflows import provision
+
+    if not isinstance(error, Busy | Locked) and active_run(stack) is None:
+        log.info("The run did not start, so %s is torn down.", stack.name)
+        try:
+            provision.down(stack)
+        except LauncherError as also:
+            raise LauncherError(f"{error}\nThe teardown failed too: {also}") from error
+
+
+def await_start(session: Session) -> bool:
+    """Whether the job has started on every host. If not, the run has ended."""
+    session.watcher.watch(done=lambda: bool(session.history.stint.attempts))
+    return bool(session.history.stint.attempts)
+
+
+def _close_earlier_run(stack: PulumiStack, site: StackSite | None) -> None:
+    """The stack's last run may have ended unwatched. If it has not ended, the stack is busy."""
+    journal = holding(open_store(stack.store_url()), stack.owner)
+    if journal is None:
+        return
+    same = site and site.cluster.lease.id == journal.history.spec.cluster.lease.id
+    session = Session(stack.project, journal, site if same else None)
+    try:
+        if not session.settle(SETTLE_TIMEOUT).stint.closed:
+            raise Busy(stack.name, journal.run)
+    finally:
+        if not same:
+            session.site.close()
+
+
+def _open(plan: LaunchPlan, site: StackSite, since: float) -> Session:
+    cluster, store = site.cluster, site.store
+    notify.check(cluster.vault, plan.options.notify)
+    budget = spending.budget_of(plan.options.max_cost, cluster, plan.shared_budget) if plan.options.max_cost else None
+    try:
+        if budget and holder(store, cluster.owner) is None:  # booting and set-up are on the bill too
+            spending.hold_budget(store, cluster, budget, since, time.time())
+        spec = _spec(freeze(plan), site, since, budget)
+        journal = open_journal(store, plan.run) if plan.earlier else Journal(store, plan.run)
+        session = Session(plan.stack.project, journal, site)
+        if (plan.earlier and not journal.history.stint.closed) or not session.watcher.open(spec):
+            raise name_taken(journal)
+        return session
+    except BaseException:
+        site.close()
+        with suppress(LauncherError):
+            if budget and holder(store, cluster.owner) is None:
+                spending.hold_budget(store, cluster, None, since, time.time())
+        raise
+
+
+def _spec(plan: LaunchPlan, site: StackSite, since: float, budget: Budget | None) -> Spec:
+    """The hosts supply the secrets' versions and the packages' lock."""
+    assert plan.frozen
+    options, earlier, cluster, (code, commit) = plan.options, plan.earlier, site.cluster, plan.frozen
+    packages = plan.packages(cluster.platform)
+    fleet, answers = site.greet(packages.key)
+    if other := running(answers):
+        raise Busy(cluster.stack, other)
+    secrets = {}
+    if options.secrets:
+        ask = {"vault": cluster.vault, "names": options.secrets}
+        secrets = fleet.all("Fetching secrets", lambda link: link.call("secret_versions", 300, **ask), [0])[0]
+    known = None if earlier else known_lock(answers)
+    return Spec(
+        run=plan.run,
+        id=earlier.id if earlier else os.urandom(8).hex(),
+        cluster=cluster,
+        since=since,
+        command=tuple(map(pack, plan.command)),
+        bundle=code,
+        packages=packages,
+        lock=known or setup.resolve(fleet, cluster, packages, code, earlier),
+        env={name: pack(value) for name, value in options.env.items()},
+        secrets=secrets,
+        resume_arg=options.resume_arg,
+        policy=plan.policy,
+        budget=budget,
+        down=options.down,
+        collect=options.collect,
+        notify=options.notify,
+        commit=commit,
+    )

@@ -1,0 +1,142 @@
+"""Gathering what `decide` needs, from the hosts, the cloud and the bucket."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from launcher.adapters import checkpoints, ledger
+from launcher.adapters.clock import Clock
+from launcher.adapters.store import Store
+from launcher.host.layout import RunKeys
+from launcher.pure.history import Attempt, Stint
+from launcher.pure.recovery import Observation, Patience
+from launcher.pure.symptoms import TERMINATED, stalled_for, succeeded
+from launcher.values.contract import Cluster, MachineState, Observed, ReleaseCause
+from launcher.values.run import Cancel, Spec
+from launcher.values.status import HostView, Status, Stop
+from launcher.workflows.runs import spending
+
+NOT_ASKED = Observed(state=MachineState.UNKNOWN, detail="not asked")
+
+
+class Site(Protocol):
+    """The machines that a run is on. Every call can be repeated."""
+
+    cluster: Cluster
+    store: Store
+    superseded: bool  # the stack has been destroyed and made again since the run began
+
+    def observe(self) -> Observed:
+        """Ask the cloud, and bring `cluster` up to date."""
+
+    def poll(self, run: str, attempt: int) -> Mapping[int, Status | None]:
+        """The answers of the hosts that SSH reaches."""
+
+    def arm(self, order: Mapping[str, object]) -> int:
+        """Get every host ready to start, or raise. Returns their number."""
+
+    def go(self) -> None: ...
+
+    def disarm(self) -> None: ...
+
+    def signal(self, run: str, attempt: int, stop: Stop) -> None:
+        """Tell the hosts that SSH reaches to stop the job."""
+
+    def save(self, run: str, attempt: int, patterns: tuple[str, ...]) -> None:
+        """Have the hosts that still exist bring the bucket up to date, or raise."""
+
+    def replace(self, discard: str) -> None: ...
+
+    def stop_waiting(self) -> None:
+        """Withdraw a queued request that `replace` is waiting on."""
+
+    def release(self, destroy: bool) -> None: ...
+
+    def notify(self, spec: Spec, title: str, body: str) -> None: ...
+
+
+def view_hosts(
+    store: Store, attempt: Attempt, answers: Mapping[int, Status | None], now: float
+) -> tuple[HostView, ...]:
+    """Each host's own answer where it has one, and else what it last told the bucket."""
+    keys, indices = RunKeys(attempt.spec.run), range(attempt.started.hosts)
+    beats: dict[str, tuple[Status, float]] = {}
+    wanted = {
+        keys.status(attempt.number, i) for i in indices if (told := answers.get(i)) is None or told.state == "lost"
+    }
+    if wanted:
+        items = [item for item in store.items(keys.statuses(attempt.number)) if item.key in wanted]
+        statuses = store.load_all(items, Status)
+        beats = {item.key: (status, item.modified) for item, status in zip(items, statuses, strict=False)}
+    views = []
+    for index in indices:
+        status, at = beats.get(keys.status(attempt.number, index), (None, attempt.started.at))
+        if index in answers and not (status and status.state == "exited"):
+            views.append(HostView(index=index, reachable=True, status=answers[index]))
+        else:
+            views.append(HostView(index=index, reachable=index in answers, status=status, silent=max(0, now - at)))
+    return tuple(views)
+
+
+class Observer:
+    """Asks the hosts every time, and the cloud only now and then while they are well."""
+
+    def __init__(self, site: Site, clock: Clock, patience: Patience) -> None:
+        self.site, self.clock, self.patience = site, clock, patience
+        self.machines, self.asked_at = NOT_ASKED, -float("inf")
+        self.seen_billing: float | None = None
+        self.release: ReleaseCause | None = None
+        self.spent = 0.0
+        self.hosts: tuple[HostView, ...] = ()
+        self.attempt = 0  # that `hosts` belong to
+        self.last: Observation | None = None
+        self.is_fresh = False
+
+    def observe(self, stint: Stint, fresh: bool = False) -> Observation:
+        site, attempt, spec = self.site, stint.live, stint.spec
+        hosts: tuple[HostView, ...] = ()
+        if attempt:
+            answers = site.poll(spec.run, attempt.number)
+            hosts = view_hosts(site.store, attempt, answers, self.clock.now())
+        self.hosts, self.attempt, self.is_fresh = hosts, attempt.number if attempt else 0, True
+        if succeeded(hosts):
+            return Observation(lease=site.cluster.lease, machines=self.machines, hosts=hosts)
+        well = attempt and all(h.reachable and h.status and h.status.state == "running" for h in hosts)
+        self.is_fresh = fresh or self.clock.now() - self.asked_at >= self.patience.ask_cloud / (1 if well else 8)
+        if self.is_fresh:
+            self._ask_cloud(spec, hosts)
+        age = None
+        terminated = any(host.status and host.status.code == TERMINATED and not host.status.cause for host in hosts)
+        if attempt and (terminated or stalled_for(attempt, hosts, None)):
+            written = checkpoints.last_write(site.store, spec.run)
+            age = self.clock.now() - written if written and written > attempt.started.at else None
+        self.last = Observation(
+            lease=site.cluster.lease,
+            machines=self.machines,
+            hosts=hosts,
+            release=self.release,
+            cancel_grace=self.cancel_grace(stint),
+            spent=self.spent,
+            checkpoint_age=age,
+        )
+        return self.last
+
+    def cancel_grace(self, stint: Stint) -> float | None:
+        cancel = self.site.store.load(RunKeys(stint.spec.run).cancel, Cancel)
+        return cancel.grace if cancel and cancel.opened == stint.number else None
+
+    def _ask_cloud(self, spec: Spec, hosts: tuple[HostView, ...]) -> None:
+        """The release is read after the machines, since it is written before they go."""
+        site = self.site
+        machines = site.observe()
+        cluster, now = site.cluster, self.clock.now()
+        if not site.superseded:
+            spending.reconcile(site.store, cluster, machines, now, hosts, self.seen_billing)
+        self.spent = spending.spent(site.store, cluster, spec.budget, spec.since, now) if spec.budget else 0.0
+        # The budget's order assumes that the machines never stop billing, so a preemption can make it early.
+        unspent = spec.budget is None or self.spent < 0.99 * spec.budget.usd
+        unspent &= machines.state != MachineState.STOPPED
+        release = ledger.release(site.store, cluster.lease, now, budget_order=not unspent)
+        self.release = release.cause if release else "destroy" if site.superseded else None
+        self.machines, self.asked_at = machines, now
+        if machines.billing == 1:
+            self.seen_billing = now

@@ -1,0 +1,181 @@
+"""A run's real machines: the cloud's API, SSH and Pulumi, as the watcher uses them."""
+
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+
+import msgspec
+
+from launcher.adapters import notify
+from launcher.adapters.machines import machines_of
+from launcher.adapters.remote.fleet import Fleet, FleetError, HostFailure
+from launcher.adapters.remote.link import Refused
+from launcher.adapters.remote.ssh import KeyRefused, Unreachable
+from launcher.adapters.stack import PulumiStack
+from launcher.adapters.store import open_store
+from launcher.host.layout import StackKeys
+from launcher.values.contract import Cluster, MachineState, Observed
+from launcher.values.errors import LauncherError, UsageError
+from launcher.values.progress import log
+from launcher.values.project import Project
+from launcher.values.run import Spec
+from launcher.values.status import Status, Stop
+from launcher.workflows.hosts import connect
+from launcher.workflows.hosts.greeting import Answer, EarlyGreeting, greet
+
+PREPARE_TIMEOUT = 3600.0
+SAVE_TIMEOUT = 6 * 3600.0
+SAVE_TRIES = 3
+
+
+class StackSite:
+    def __init__(self, project: Project, cluster: Cluster, current: bool = False) -> None:
+        """`current` says that `cluster` has just been read from its stack, and is not a run's copy."""
+        self.project, self.cluster, self.store = project, cluster, open_store(cluster.store)
+        self.fleet: Fleet | None = None
+        self.early: EarlyGreeting | None = None
+        self.port: int | None = None  # from the latest greeting, until a job takes it
+        self.refreshed = current
+        self.superseded = self.admitted = self.armed = False
+        self.generation = ""
+        self.finding = threading.Lock()  # the watcher and the log's follower share one fleet
+
+    def close(self) -> None:
+        fleet, early, self.fleet, self.early = self.fleet, self.early, None, None
+        if fleet:
+            fleet.close()
+            if early:  # it may still be connecting
+                early.wait()
+                fleet.close()
+
+    def greet_early(self, packages_key: str) -> None:
+        if fleet := self.hosts():
+            self.early = EarlyGreeting(fleet, packages_key)
+
+    def greet(self, packages_key: str = "") -> tuple[Fleet, list[Answer]]:
+        """Reach every host, or raise."""
+        outcomes = self.early.outcomes() if self.early else None
+        fleet, self.fleet, self.early = self.fleet, None, None
+        self.fleet, answers = connect.connect(self.cluster, greet(packages_key), fleet, outcomes=outcomes)
+        self.port = answers[0]["port"]
+        return self.fleet, answers
+
+    def stack(self) -> PulumiStack:
+        stack = PulumiStack(self.project, self.cluster.stack)
+        if stack.owner != self.cluster.owner:
+            raise UsageError(
+                f"The run's stack, {stack.name}, is in another Pulumi state. Log in to that one with: pulumi login"
+            )
+        return stack
+
+    def _refresh(self) -> None:
+        published = self.store.load(StackKeys(self.cluster.owner).cluster, Cluster)
+        self.refreshed = True
+        if published and published.lease.id == self.cluster.lease.id:
+            self.cluster = published
+        elif published:
+            self.superseded = True
+
+    def observe(self) -> Observed:
+        self._refresh()
+        if self.superseded:
+            return Observed(state=MachineState.MISSING, detail="destroyed")
+        observed = machines_of(self.cluster).observe()
+        if observed.state == MachineState.READY and observed.generation != self.generation:
+            pins = connect.known_pins(self.cluster)
+            if self.generation or not pins or pins.generation != observed.generation:
+                self.close()
+                with suppress(LauncherError):
+                    self.fleet = connect.fleet_from(self.cluster, connect.fresh_pins(self.cluster))
+            self.generation = observed.generation if self.hosts() else ""
+        return observed
+
+    def hosts(self) -> Fleet | None:
+        """The hosts as last known. The cloud is asked only if this computer has never reached them."""
+        with self.finding:
+            if self.fleet is None and not self.superseded:
+                first = not self.refreshed
+                if first:
+                    self._refresh()
+                with suppress(LauncherError):
+                    pins = connect.known_pins(self.cluster)
+                    if pins := pins or (connect.fresh_pins(self.cluster) if first and not self.superseded else None):
+                        self.fleet = connect.fleet_from(self.cluster, pins)
+            return self.fleet
+
+    def _each(self, op: str, timeout: float = 30, **arguments: object) -> dict[int, object]:
+        fleet = self.hosts()
+        return fleet.each(lambda link: link.call(op, timeout, **arguments)) if fleet else {}
+
+    def poll(self, run: str, attempt: int) -> Mapping[int, Status | None]:
+        answers = self.early.statuses(run, attempt) if self.early else {}
+        answers = answers or self._each("status", run=run, attempt=attempt)
+        if not self.admitted and any(isinstance(answer, KeyRefused) for answer in answers.values()):
+            with suppress(LauncherError):
+                connect.let_in(self.cluster)
+                self.admitted = True
+        found = {index: answer for index, answer in answers.items() if not isinstance(answer, HostFailure)}
+        return msgspec.convert(found, dict[int, Status | None])
+
+    def arm(self, order: Mapping[str, object]) -> int:
+        fleet = self.fleet if self.fleet and self.port else self.greet()[0]
+        port, self.port, self.armed = self.port, None, True
+        place = {"store": self.store.url, "platform": self.cluster.platform, "count": len(fleet.links), "port": port}
+        order = {name: value for name, value in order.items() if value is not None}
+        order |= {**place, "coordinator": fleet.hosts[0].internal_address}
+        fleet.all("Preparing", lambda link: link.call("arm", PREPARE_TIMEOUT, order={**order, "index": link.index}))
+        return len(fleet.links)
+
+    def go(self) -> None:
+        answers, self.armed = self._each("go"), False
+        if failures := {index: answer for index, answer in answers.items() if isinstance(answer, HostFailure)}:
+            log.warning("%s", FleetError("Confirming the start", failures, len(answers)))
+
+    def disarm(self) -> None:
+        """A waiting supervisor gives up when its connection closes."""
+        if self.armed and self.fleet:
+            self.fleet.close()
+        self.armed = False
+
+    def signal(self, run: str, attempt: int, stop: Stop) -> None:
+        self._each("stop", run=run, attempt=attempt, cause=stop.cause, grace=stop.grace)
+
+    def save(self, run: str, attempt: int, patterns: tuple[str, ...], tries: int = SAVE_TRIES) -> None:
+        """A host that does not answer has not saved, which is let pass only once the cloud has taken it."""
+        for _ in range(tries):
+            answers = self._each("save", SAVE_TIMEOUT, run=run, attempt=attempt, patterns=patterns)
+            answers = answers or {host.index: Unreachable("its address is not known") for host in self.cluster.hosts}
+            failures = {index: answer for index, answer in answers.items() if isinstance(answer, HostFailure)}
+            if failures and self.observe().state not in (MachineState.READY, MachineState.UNKNOWN):
+                failures = {index: failure for index, failure in failures.items() if isinstance(failure, Refused)}
+            if not failures:
+                return
+        raise FleetError("Saving to the bucket", failures, len(answers))
+
+    def replace(self, discard: str) -> None:
+        from launcher.workflows import provision
+
+        stack = self.stack()
+        self.close()
+        if discard and (machines := machines_of(self.cluster)).observe().generation == discard:
+            machines.discard()
+        self.cluster, self.generation = provision.replace(stack, self.cluster, discarding=bool(discard)), ""
+
+    def stop_waiting(self) -> None:
+        machines = machines_of(self.cluster)
+        if self.cluster.queued and not machines.observe().billing:
+            machines.discard()
+
+    def release(self, destroy: bool) -> None:
+        """Short of `destroy`, a GPU VM is stopped and keeps its disk, as when the cloud releases it."""
+        from launcher.workflows import provision
+
+        stack = self.stack()
+        self.close()
+        if destroy or self.cluster.kind != "gpu":
+            provision.down(stack)
+        elif machines_of(self.cluster).observe().billing:
+            provision.stop(stack)
+
+    def notify(self, spec: Spec, title: str, body: str) -> None:
+        notify.send(self.cluster.vault, spec.notify, f"tpu-stacks: {title}", body)
