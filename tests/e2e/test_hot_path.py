@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -116,6 +117,17 @@ def test_a_relaunch_calls_each_host_three_times(pod):
     calls = json.loads(pod.relaunch(CALLS_TOLD).stderr.splitlines()[-1])
     assert Counter(calls) == {"inspect": HOSTS, "arm": HOSTS, "go": HOSTS}
     assert [run["state"] for run in pod.rig.json("runs")][-2:] == ["succeeded", "running"]
+
+
+@e2e
+def test_a_computer_that_has_never_reached_the_hosts_finds_them_at_its_first_look(pod):
+    pod.relaunch()
+    shutil.rmtree(pod.rig.home / "cache/pins")
+    try:
+        run = pod.rig.json("status", "-s", "local")["run"]
+    finally:
+        pod.reach_through_relay()
+    assert (run["state"], run["detail"]) == ("running", "")
 
 
 @e2e

@@ -1,6 +1,7 @@
 """One SSH connection, with a pinned host key.
 
 Fabric takes as long to import as a host takes to answer, so it is imported once the host has been called.
+Threads all import it through `login`, as two routes into paramiko could hand one of them a half-built module.
 """
 
 import socket
@@ -34,7 +35,7 @@ class KeyRefused(Unreachable):
 
 def ssh_errors() -> tuple[type[Exception], ...]:
     """What a broken connection raises."""
-    import paramiko
+    from launcher.adapters.remote.login import paramiko
 
     return OSError, EOFError, paramiko.SSHException
 
@@ -95,7 +96,7 @@ class Connection:
             raise self._explained(error, sock.complaint() if self.proxy and sock else "") from error
 
     def _explained(self, error: Exception, complaint: str) -> Unreachable:
-        import paramiko
+        from launcher.adapters.remote.login import paramiko
 
         if isinstance(error, paramiko.BadHostKeyException):
             return WrongHostKey("its host key is not the one that the cloud announced")

@@ -31,6 +31,8 @@ class EarlyGreeting:
         self._outcomes: dict[int, Answer | HostFailure] = {}
         self._statuses_taken = False
         self._thread = in_background(self._make, fleet, packages_key)
+        # While the hosts pick up. The caller's own imports must not race with Fabric's, which share packages.
+        import launcher.adapters.remote.login  # noqa: F401
 
     def _make(self, fleet: Fleet, packages_key: str) -> None:
         with suppress(Exception):  # the caller then greets the hosts itself, and meets the error there

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import launcher
 from launcher.adapters.backend import LOCAL_LOGIN, Backend, project_backend
 from launcher.adapters.stack import PulumiStack, engine_of, listed
 from launcher.values.config import BaseConfig
@@ -22,7 +23,7 @@ _TRAINER_IMPORT = re.compile(rb"^(\s*from )(?=training[. ])", re.MULTILINE)
 
 def _templates() -> Path:
     """In a wheel they are data inside the package. In a checkout they are beside it."""
-    package = Path(__file__).parents[1]
+    package = Path(launcher.__file__).parent
     return package / "templates" if (package / "templates").is_dir() else package.parent
 
 

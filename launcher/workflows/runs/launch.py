@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextlib import suppress
+from contextlib import nullcontext
 
 from launcher.adapters import notify
 from launcher.adapters.journal import Journal, holder, holding, open_journal
@@ -69,7 +69,9 @@ def _tear_down_after(stack: PulumiStack, error: BaseException) -> None:
     from launcher.adapters.engine import Locked
     from launcher.workflows import provision
 
-    if not isinstance(error, Busy | Locked) and active_run(stack) is None:
+    if isinstance(error, Busy | Locked) or active_run(stack):
+        return
+    if holder(open_store(stack.store_url()), stack.owner) is None:  # a run that has finished may still be saving
         log.info("The run did not start, so %s is torn down.", stack.name)
         try:
             provision.down(stack)
@@ -103,19 +105,15 @@ def _open(plan: LaunchPlan, site: StackSite, since: float) -> Session:
     notify.check(cluster.vault, plan.options.notify)
     budget = spending.budget_of(plan.options.max_cost, cluster, plan.shared_budget) if plan.options.max_cost else None
     try:
-        if budget and holder(store, cluster.owner) is None:  # booting and set-up are on the bill too
-            spending.hold_budget(store, cluster, budget, since, time.time())
-        spec = _spec(freeze(plan), site, since, budget)
-        journal = open_journal(store, plan.run) if plan.earlier else Journal(store, plan.run)
-        session = Session(plan.stack.project, journal, site)
-        if (plan.earlier and not journal.history.stint.closed) or not session.watcher.open(spec):
-            raise name_taken(journal)
+        with spending.provisionally(store, cluster, budget, since) if budget else nullcontext():
+            spec = _spec(freeze(plan), site, since, budget)
+            journal = open_journal(store, plan.run) if plan.earlier else Journal(store, plan.run)
+            session = Session(plan.stack.project, journal, site)
+            if (plan.earlier and not journal.history.stint.closed) or not session.watcher.open(spec):
+                raise name_taken(journal)
         return session
     except BaseException:
         site.close()
-        with suppress(LauncherError):
-            if budget and holder(store, cluster.owner) is None:
-                spending.hold_budget(store, cluster, None, since, time.time())
         raise
 
 

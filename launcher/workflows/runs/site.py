@@ -35,7 +35,8 @@ class StackSite:
         self.fleet: Fleet | None = None
         self.early: EarlyGreeting | None = None
         self.port: int | None = None  # from the latest greeting, until a job takes it
-        self.refreshed = current
+        self.current = current
+        self.has_looked = False  # for the hosts, or at the cloud
         self.superseded = self.admitted = self.armed = False
         self.generation = ""
         self.finding = threading.Lock()  # the watcher and the log's follower share one fleet
@@ -55,7 +56,7 @@ class StackSite:
     def greet(self, packages_key: str = "") -> tuple[Fleet, list[Answer]]:
         """Reach every host, or raise."""
         outcomes = self.early.outcomes() if self.early else None
-        fleet, self.fleet, self.early = self.fleet, None, None
+        fleet, self.fleet, self.early, self.has_looked = self.fleet, None, None, True
         self.fleet, answers = connect.connect(self.cluster, greet(packages_key), fleet, outcomes=outcomes)
         self.port = answers[0]["port"]
         return self.fleet, answers
@@ -70,7 +71,7 @@ class StackSite:
 
     def _refresh(self) -> None:
         published = self.store.load(StackKeys(self.cluster.owner).cluster, Cluster)
-        self.refreshed = True
+        self.current = True
         if published and published.lease.id == self.cluster.lease.id:
             self.cluster = published
         elif published:
@@ -78,6 +79,7 @@ class StackSite:
 
     def observe(self) -> Observed:
         self._refresh()
+        self.has_looked = True
         if self.superseded:
             return Observed(state=MachineState.MISSING, detail="destroyed")
         observed = machines_of(self.cluster).observe()
@@ -94,8 +96,8 @@ class StackSite:
         """The hosts as last known. The cloud is asked only if this computer has never reached them."""
         with self.finding:
             if self.fleet is None and not self.superseded:
-                first = not self.refreshed
-                if first:
+                first, self.has_looked = not self.has_looked, True
+                if not self.current:
                     self._refresh()
                 with suppress(LauncherError):
                     pins = connect.known_pins(self.cluster)

@@ -1,17 +1,19 @@
 """Keeping the ledger in step with the cloud, and a budget in step with the ledger."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from launcher.adapters import ledger
 from launcher.adapters.billing import catch_up
+from launcher.adapters.journal import holder
 from launcher.adapters.store import Store
 from launcher.host.layout import LeaseKeys
 from launcher.pure import billing
 from launcher.pure.recovery import GONE
 from launcher.values import units
 from launcher.values.contract import Cluster, Observed
-from launcher.values.errors import UsageError
+from launcher.values.errors import LauncherError, UsageError
 from launcher.values.ledger import Order
 from launcher.values.progress import log
 from launcher.values.records import encode
@@ -92,3 +94,25 @@ def hold_budget(store: Store, cluster: Cluster, budget: Budget | None, since: fl
     else:
         store.write(key, encode(Order(at=billing.release_at(stop))))
     return stop
+
+
+@contextmanager
+def provisionally(store: Store, cluster: Cluster, budget: Budget, since: float) -> Iterator[None]:
+    """Hold the budget of a run that is being opened, since booting and set-up are on the bill too.
+
+    If the block fails, any order that an earlier run left stands again. Another run's is never touched.
+    """
+    key = LeaseKeys(cluster.lease.id).order("budget")
+    before = store.read(key)
+    try:
+        if holder(store, cluster.owner) is None:
+            hold_budget(store, cluster, budget, since, time.time())
+        yield
+    except BaseException:
+        with suppress(LauncherError):
+            if holder(store, cluster.owner) is None:
+                if before:
+                    store.write(key, before)
+                else:
+                    store.delete(key)
+        raise

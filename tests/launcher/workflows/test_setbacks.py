@@ -1,12 +1,13 @@
 """Setbacks that must cost a run neither its watcher, its machines nor its outputs."""
 
 import errno
+import time
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
-from launcher.adapters.journal import Journal
+from launcher.adapters.journal import Journal, claim
 from launcher.adapters.remote.fleet import FleetError
 from launcher.adapters.remote.link import Refused
 from launcher.adapters.remote.ssh import Unreachable, WrongHostKey
@@ -16,8 +17,9 @@ from launcher.pure.recovery import LOCAL
 from launcher.values import run as events
 from launcher.values.contract import MachineState, Observed
 from launcher.values.errors import Released, StackNotUp
+from launcher.values.ledger import Order
 from launcher.workflows import provision
-from launcher.workflows.runs import collect, first_contact, logs
+from launcher.workflows.runs import collect, first_contact, launch, logs, spending
 from launcher.workflows.runs.site import StackSite
 from launcher.workflows.runs.watch import Watcher
 from tests.support import samples
@@ -122,3 +124,30 @@ def test_a_first_launch_keeps_to_its_allowance_and_leaves_released_machines_gone
         persist([StackNotUp("first"), StackNotUp("second"), "begun"], PREEMPTED)
     with pytest.raises(StackNotUp, match="first"):
         persist([StackNotUp("first"), "begun"], PREEMPTED, replace=mock.Mock(side_effect=Released))
+
+
+@pytest.mark.parametrize("before", [None, b'{"at": 5}'])
+def test_a_run_that_does_not_open_leaves_the_budget_order_as_it_found_it(before):
+    store, key, cluster = MemoryStore(), LeaseKeys("lease").order("budget"), samples.cluster("tpu", 2, 36.0)
+    if before:
+        store.write(key, before)
+    with pytest.raises(FleetError), spending.provisionally(store, cluster, events.Budget(usd=36), time.time()):
+        assert store.load(key, Order).at > time.time() + 3000
+        raise failed(CUT)
+    assert store.read(key) == before
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_down_after_a_failed_start_spares_a_run_that_is_still_saving(watcher, closed):
+    journal, cluster = watcher.journal, samples.cluster()
+    claim(journal.store, cluster.owner, "run")
+    journal.append(events.Finished(at=2, by="a", verdict=events.Verdict.SUCCEEDED, release=True))
+    if closed:
+        journal.append(events.Closed(at=3, by="a"))
+    with (
+        mock.patch.object(launch, "open_store", lambda _: journal.store),
+        mock.patch.object(launch, "active_run", lambda _: None),
+        mock.patch.object(provision, "down") as down,
+    ):
+        launch._tear_down_after(mock.Mock(owner=cluster.owner), KeyboardInterrupt())
+    assert down.called == closed
