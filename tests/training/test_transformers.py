@@ -103,5 +103,5 @@ def test_the_rest_of_the_family(tmp_path, kind):
     transformers("random", tmp_path / "config.json", tmp_path / "model")
     for name, data in tokenizer.Bytes().files().items():
         (tmp_path / "model" / name).write_bytes(data)
-    config = arguments.parse(["finetune", f"pretrained={tmp_path}/model", f"output_dir={tmp_path}"])
+    config = arguments.parse(["finetune", f"pretrained={tmp_path}/model", f"output_dir={tmp_path}/out"])
     compare(config, tmp_path / "model", tmp_path, f"a random {kind['model_type']}")
