@@ -12,6 +12,9 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+# On several threads, a process's first cosine can be off by 1e-4: https://github.com/pytorch/pytorch/issues/188792
+torch.set_num_threads(1)
+
 command, *arguments = sys.argv[1:]
 if command == "logits":
     name, chat, out = arguments
