@@ -129,7 +129,7 @@ def test_a_secret_reaches_the_job_and_nothing_else(rig):
     assert (missing.returncode, "tpus secrets set TOKEN" in missing.stderr) == (1, True)
     value = "s3cr3t value $HOME 'q'"
     rig.tpus("secrets", "set", "TOKEN", "-s", "local", input=value + "\n")
-    line = 'echo "is $TOKEN"; echo "$TOKEN" | rev; cat /proc/[0-9]*/cmdline | grep -c "s3cr3[t] value" || true'
+    line = 'echo "is $TOKEN"; echo "$TOKEN" | rev; cat /proc/[0-9]*/cmdline 2>&- | grep -c "s3cr3[t] value" || true'
     done = rig.tpus("train", "--name", "secretive", "--secret", "TOKEN", "--", line)
     assert done.stdout.splitlines() == ["is ***", value[::-1], "0"]
     kept = [*rig.bucket.rglob("*"), *rig.state.rglob("*"), *rig.home.glob("hosts/*/*/home/.tpu-stacks/runs/**/*")]
