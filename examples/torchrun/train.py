@@ -8,6 +8,9 @@ import fsspec
 import torch
 import torch.distributed as dist
 
+# Imported after init_process_group, it keeps the group's threads alive, and they can abort the process at its exit.
+import torch.distributed.nn
+
 STEPS, SAVE_EVERY, ROWS = 1000, 100, 128
 CHECKPOINTS = os.environ["LAUNCHER_CHECKPOINT_DIR"]  # a folder or gs://, and fsspec opens both
 
