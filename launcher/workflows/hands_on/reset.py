@@ -10,6 +10,7 @@ from launcher.values.phrases import counted, named_hosts
 from launcher.values.progress import log, phase
 from launcher.values.records import Value
 from launcher.workflows.hands_on.place import greet, hosts_of
+from launcher.workflows.hosts.greeting import running
 
 
 class Holder(Value, frozen=True, kw_only=True):
@@ -64,7 +65,7 @@ def plan(stack: PulumiStack, hosts: HostChoice = None) -> ResetPlan:
     unseen = tuple(host for host, answer in answers.items() if not answer["everyone"])
     if unseen:
         log.warning("sudo does not work on %s, so other users' processes cannot be seen there.", named_hosts(unseen))
-    return ResetPlan(holders=_holders(answers), run=next((j["run"] for j in jobs if "run" in j), None), unseen=unseen)
+    return ResetPlan(holders=_holders(answers), run=running(jobs), unseen=unseen)
 
 
 def reset(
