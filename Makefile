@@ -42,3 +42,6 @@ lint: setup
 lock:
 	uv pip compile -q --universal --python-version 3.12 --no-header --no-annotate \
 		pyproject.toml --extra training --group dev -o requirements.lock
+	uv pip compile -q --python-version 3.12 --python-platform x86_64-manylinux_2_28 --no-header --no-annotate \
+		--generate-hashes --only-binary :all: --group cloud-watcher -c requirements.lock \
+		-o launcher/cloud_watcher/requirements.lock

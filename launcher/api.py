@@ -38,6 +38,7 @@ from launcher.runs.follow import Result
 from launcher.runs.health import Health
 from launcher.runs.ownership import Consent, check_may_end
 from launcher.runs.session import Session, find_run
+from launcher.runs.status import watcher_log
 from launcher.ssh.forward import Forward
 from launcher.stacks import plan, preflight, secrets, setup, verify
 from launcher.stacks.change import preempt_hosts, scale_stack, start_machines, stop_machines
@@ -148,13 +149,13 @@ class Stack:
     ) -> "Run":
         """Run a command, by default the built-in trainer, on every host, and see it through preemptions.
 
-        With `check` it raises RunFailed unless the run succeeds. With `detach` it returns once the job has started.
+        With `check` it raises RunFailed unless the run succeeds. With `detach` it returns once the job has started,
+        and with `queue` at once. The cloud watcher then takes over.
         """
         chosen = from_keywords(_words(command), options, TrainOptions)
-        if detach and chosen.down:
-            raise UsageError("down=True needs this call to stay and tear down. Leave detach out, or use maxHours.")
-        with lifetime.started(launch_plan.plan(self._stack, chosen)) as session:
-            if not (detach and session.history.submission.attempts):
+        planned = launch_plan.plan(self._stack, chosen, typed("detach", detach, bool))
+        with lifetime.started(planned) as session:
+            if not (planned.detach and session.history.submission.is_under_way):
                 with _showing(session, output):
                     session.watcher.watch()
                 try:
@@ -188,13 +189,19 @@ class Stack:
         grid: Mapping[str, Sequence[object]] | None = None,
         sets: Sequence[Mapping[str, object]] = (),
         copies: int = 1,
+        in_place: bool = False,
+        detach: bool = False,
         **options: Unpack[SweepOptions],
     ) -> SweepResult:
-        """A run for each of `sets` with each combination in `grid`, on temporary copies. See the result's `ok`."""
+        """A run for each of `sets` with each combination in `grid`, on temporary copies. See the result's `ok`.
+
+        `in_place` uses this stack, which is up. With `detach` it returns once the runs are queued.
+        """
         axes = typed("grid", grid or {}, dict[str, object])
         combined = parameters.combine(typed("sets", sets, list[dict[str, object]]), list(axes.items()))
         chosen = from_keywords(_words(command), options, SweepOptions)
-        return Sweep(sweep_plan.plan(self._stack, combined, typed("copies", copies, int), chosen)).run()
+        switches = typed("in_place", in_place, bool), typed("detach", detach, bool)
+        return Sweep(sweep_plan.plan(self._stack, combined, typed("copies", copies, int), chosen, *switches)).run()
 
     def rehearse(
         self,
@@ -272,7 +279,7 @@ class Run:
     def __init__(self, name: str, *, stack: str | None = None, project: StrPath | None = None) -> None:
         """The name is looked up on first use, so checkpoints can be uploaded for a run that is yet to start."""
         self.name, self._stack = name, stack
-        self._project = Project.find(_optional_path("project", project))
+        self._project = Project.for_runs(_optional_path("project", project))
 
     def __repr__(self) -> str:
         return f"Run({self.name!r})"
@@ -318,6 +325,11 @@ class Run:
             for piece in logs.pieces(session, number, host, lines, only=True):
                 write(piece)
         return text.getvalue()
+
+    def watcher_log(self) -> str:
+        """What the cloud watcher has said of the run."""
+        with self._open() as session:
+            return watcher_log(session)
 
     def collect(
         self, *patterns: str, into: StrPath | None = None, host: int | None = None, attempt: int | None = None

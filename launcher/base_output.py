@@ -15,6 +15,9 @@ class Base(Record, frozen=True, kw_only=True):
     limits_region: str = ""  # where Cloud Scheduler and Workflows run
     limits_workflow: str = ""  # the path of the Cloud Workflow that releases machines when a limit is reached
     has_requests_bucket: bool = False  # where stacks store the requests that recovery sends
+    watcher_account: str = ""  # the cloud watcher's identity; it runs in `limits_region`
+    watcher_subnetwork: str = ""  # from which it reaches the hosts
+    notify_secret: str = ""  # the path of the secret that holds open runs' notification URLs
     preview_account: str = ""  # the read-only identity of pull requests
     preview_provider: str = ""  # the Workload Identity provider that they log in through
 

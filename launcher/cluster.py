@@ -12,6 +12,7 @@ HostChoice = str | int | Sequence[int] | None  # "all", a number, or several
 # By these, the launcher tells the Pulumi program which lease it expects, as JSON, and which zone to use.
 LEASE_VARIABLE = "LAUNCHER_LEASE"
 ZONE_VARIABLE = "LAUNCHER_ZONE"
+DEFER_VARIABLE = "LAUNCHER_DEFER_MACHINES"  # has it declare all but the machines, which a queued run's watcher makes
 
 
 class Price(Value, frozen=True, kw_only=True):
@@ -42,6 +43,14 @@ class Lease(Value, frozen=True, kw_only=True):
     id: str
     opened: float  # all instants are Unix times
     deadline: float | None = None
+    starts: float | None = None  # for a lease that was opened ahead of --start-at: when maxHours begins to count
+
+
+class CloudWatcher(Value, frozen=True, kw_only=True):
+    """What watches a stack's runs while no command of the user's does."""
+
+    job: str  # the path of its Cloud Run job; empty on `local`, where it is a background process
+    notify_secret: str  # the path of the one secret that it can read, or a folder
 
 
 class Cluster(Record, frozen=True, kw_only=True):
@@ -66,6 +75,7 @@ class Cluster(Record, frozen=True, kw_only=True):
     external_ips: bool = True
     mount_bucket: bool = True  # whether jobs get the checkpoint folder as a mount
     idle_minutes: float | None = None
+    watcher: CloudWatcher | None = None
 
 
 class MachineState(StrEnum):

@@ -49,6 +49,19 @@ class Accounts:
     def path(self, account: Account) -> Output[str]:
         return Output.format("projects/{}/serviceAccounts/{}", self.project, account.email)
 
+    def custom_role(self, name: str, role_id: str, title: str, permissions: list[str]) -> Output[str]:
+        """A role with just these permissions."""
+        role = gcp.projects.IAMCustomRole(
+            name,
+            project=self.project,
+            role_id=f"{role_id}_{self.owner}",
+            title=title,
+            permissions=permissions,
+            opts=self.opts,
+        )
+        self.made.append(role)
+        return role.name
+
     def grant(self, account: Account, role: Input[str], name: str = "") -> None:
         """`name` stands for a role that is not known yet."""
         name = f"{account.purpose}-{name or str(role).removeprefix('roles/')}"

@@ -12,13 +12,14 @@ from launcher.common.errors import UsageError
 from launcher.google import access
 from launcher.machines.config import BaseConfig
 from launcher.machines.limit_jobs import region_near
-from pulumi_tpu_stacks import context, github, network, releaser, secrets
+from pulumi_tpu_stacks import context, github, network, releaser, secrets, watcher
 from pulumi_tpu_stacks.accounts import Accounts
 from pulumi_tpu_stacks.bucket import Bucket, plan_bucket, requests_bucket
 from pulumi_tpu_stacks.previous_state import PreviousState
 
 # The role of each service's primary agent, which is the one that a request returns.
 AGENT_ROLES = {
+    "run.googleapis.com": "roles/run.serviceAgent",
     "tpu.googleapis.com": "roles/tpu.serviceAgent",
     "workflows.googleapis.com": "roles/workflows.serviceAgent",
 }
@@ -90,16 +91,20 @@ def create(config: BaseConfig, opts: ResourceOptions) -> Output[Base]:
         bucket.grant(worker, role)
     secret_resources = secrets.create(project, config.secrets, own_secrets, worker, labels, after_apis)
 
-    limits_account, workflow = releaser.create(accounts, bucket, config.region, labels)
+    limits, workflow = releaser.create(accounts, bucket, requests, config.region, labels)
+    watcher_account = watcher.create_account(accounts, worker, bucket, requests)
+    notify_secret = watcher.create_notify_secret(accounts, watcher_account, limits, labels)
     previewer, provider = github.previewer(accounts, bucket, config.github_repository)
 
     name = f"tpus-{owner}"
     vpc = gcp.compute.Network("network", name=name, project=project, auto_create_subnetworks=False, opts=after_apis)
     subnet, routing = network.subnet(name, project, vpc.id, config.region, network.HOME_RANGE, nat=True, opts=opts)
     rules = network.firewall(name, project, vpc.id, config.ssh_source_ranges, opts)
+    watcher_subnet, way_in = watcher.create_subnet(name, project, vpc.id, region_near(config.region), opts)
 
     # Pulumi deletes dependents first, so even `destroy --skip-preview` meets this before it deletes anything.
-    everything = [*services, *bucket.made, *accounts.made, *requests, *secret_resources, vpc, *routing, *rules]
+    everything = [*services, *bucket.made, *accounts.made, *requests.made, *secret_resources]
+    everything += [vpc, *routing, *rules, watcher_subnet, way_in]
     ComponentResource(
         "tpu-stacks:index:Keep", "base", opts=opts.merge(ResourceOptions(protect=True, depends_on=everything))
     )
@@ -112,8 +117,11 @@ def create(config: BaseConfig, opts: ResourceOptions) -> Output[Base]:
         network=vpc.id,
         subnetwork=subnet.id,
         worker_account=worker.email,
-        limits_account=limits_account,
+        limits_account=limits.email,
         limits_workflow=workflow,
+        watcher_account=watcher_account.email,
+        watcher_subnetwork=watcher_subnet.id,
+        notify_secret=notify_secret,
         preview_account=previewer,
         preview_provider=provider,
     ).apply(

@@ -9,8 +9,8 @@ import pulumi
 import pulumi_gcp as gcp
 from pulumi import Output, Resource, ResourceOptions
 
+from launcher.bucket import requests_bucket_name
 from launcher.common.naming import OWNER_LABEL
-from launcher.machines import requests
 from launcher.machines.config import BaseConfig
 from launcher.machines.settings import refuse
 from pulumi_tpu_stacks.accounts import Account
@@ -47,8 +47,11 @@ def plan_bucket(project: str, owner: str, config: BaseConfig, state: PreviousSta
 
 
 class Bucket:
-    def __init__(self, plan: BucketPlan, project: str, labels: dict[str, str], opts: ResourceOptions) -> None:
-        self.plan, self.opts = plan, opts
+    def __init__(
+        self, plan: BucketPlan, project: str, labels: dict[str, str], opts: ResourceOptions, grants: str = ""
+    ) -> None:
+        """`grants` begins the Pulumi names of its grants."""
+        self.plan, self.opts, self.grants = plan, opts, grants
         self.made: list[Resource] = []
         self.name = Output.from_input(plan.name)
         if plan.is_ours:
@@ -79,7 +82,7 @@ class Bucket:
         )
         condition = gcp.storage.BucketIAMMemberConditionArgs(title="tpu-stacks records", expression=expression)
         member = gcp.storage.BucketIAMMember(
-            f"{account.purpose}-{role.removeprefix('roles/')}",
+            f"{self.grants}{account.purpose}-{role.removeprefix('roles/')}",
             bucket=self.name,
             role=role,
             member=account.member,
@@ -91,17 +94,18 @@ class Bucket:
 
 def requests_bucket(
     plan: BucketPlan, project: str, labels: dict[str, str], state: PreviousState, opts: ResourceOptions
-) -> list[Resource]:
-    """Where stacks store the requests that recovery sends. Hosts get no role on it.
+) -> Bucket:
+    """Holds all that a watcher trusts: the requests for machines, the queues and its own code. Hosts get no role on it.
 
     Bases that share a data bucket share this one too, and the first of them owns it.
     """
-    name = requests.bucket_name(f"gs://{plan.name}")
+    name = requests_bucket_name(f"gs://{plan.name}")
+    bucket = Bucket(BucketPlan(name, plan.region, is_ours=False), project, labels, opts, grants="requests-")
     if state.get("Bucket", "requests").get("name") != name:
         found = find("bucket", name, lambda: gcp.storage.get_bucket(name, project))
         if found and found.location and not is_from_failed_first_update(found.labels, labels[OWNER_LABEL], state):
-            return []
-    bucket = gcp.storage.Bucket(
+            return bucket
+    made = gcp.storage.Bucket(
         "requests",
         name=name,
         project=project,
@@ -109,7 +113,9 @@ def requests_bucket(
         uniform_bucket_level_access=True,
         public_access_prevention="enforced",
         force_destroy=True,  # every `up` writes its requests anew
+        soft_delete_policy={"retention_duration_seconds": 0},  # beats are rewritten all day
         labels=labels,
         opts=opts,
     )
-    return [bucket]
+    bucket.name, bucket.made = made.name, [made]
+    return bucket

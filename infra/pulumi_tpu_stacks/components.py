@@ -41,6 +41,8 @@ class MachineArgs(TypedDict, total=False):
     """The machines are released after this long without work. 60 by default in the cloud; 0 turns it off."""
     hourly_rate: float
     """Dollars per hour for all the machines, in place of the catalog's price."""
+    watcher: bool
+    """True by default: a watcher in the cloud takes a run over whenever no command of yours watches it."""
 
 
 class CloudArgs(MachineArgs, total=False):

@@ -12,6 +12,7 @@ VIEWER_ROLES = (
     "roles/compute.viewer",
     "roles/iam.securityReviewer",
     "roles/iam.workloadIdentityPoolViewer",
+    "roles/run.viewer",
     "roles/secretmanager.viewer",  # names, never values
     "roles/serviceusage.serviceUsageViewer",
     "roles/tpu.viewer",

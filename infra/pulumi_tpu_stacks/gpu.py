@@ -10,7 +10,7 @@ from launcher.machines.config import ComputeConfig
 from launcher.machines.gpu import request as bodies
 from launcher.machines.gpu.machines import GpuMachines
 from pulumi_tpu_stacks.placement import Placement
-from pulumi_tpu_stacks.records import Meter, record_creation
+from pulumi_tpu_stacks.records import Meter, defers_machines, record_creation
 
 # Google would stop the VM to apply these. Replacing it costs the same, and a preview shows it for what it is.
 DISRUPTIVE = ["machineType", "scheduling", "serviceAccount"]
@@ -22,6 +22,11 @@ REWORDED = [
 
 def create(config: ComputeConfig, settings: Mapping[str, str], opts: ResourceOptions) -> Output[Cluster]:
     placement = Placement(config, settings, "Instance", f"/dev/disk/by-id/google-{bodies.DATA_DEVICE}", opts)
+    if defers_machines():  # disks that a release left keep their files, and get new VMs
+        for host in placement.cluster.hosts:
+            if placement.exists(GpuMachines(placement.cluster).path(host.name, "disks")):
+                _boot_disk(placement, host)
+        return placement.meter_without_machines()
     vms = [_vm(placement, host, _boot_disk(placement, host)) for host in placement.cluster.hosts]
     record_creation(placement.cluster, vms)
     return Meter(placement.cluster, [vm.id for vm in vms], opts).cluster_with_addresses

@@ -11,7 +11,10 @@ import pulumi_gcp as gcp
 from pulumi import Resource, ResourceOptions
 
 from launcher.base_output import Base
+from launcher.bucket import requests_bucket_name
 from launcher.cluster import Cluster
+from launcher.history.presence import EXPIRY
+from launcher.history.queue import HEAD_START, QueueKeys
 from launcher.host.layout import LeaseKeys
 from launcher.machines.cloud import cloud_machines
 from launcher.machines.limit_jobs import job_name
@@ -27,13 +30,16 @@ def create_jobs(places: Sequence[Cluster], base: Base, opts: ResourceOptions) ->
     """The jobs, by path. `places` are the machines as they would be in each zone."""
     cluster, jobs = places[0], dict[str, Resource]()
 
-    def add(purpose: str, schedule: str, target: gcp.cloudscheduler.JobHttpTargetArgsDict, retries: int) -> None:
+    def path(purpose: str) -> str:
         name = job_name(cluster.name, cluster.lease.id, purpose)
+        return f"projects/{base.project}/locations/{base.limits_region}/jobs/{name}"
+
+    def add(purpose: str, schedule: str, target: gcp.cloudscheduler.JobHttpTargetArgsDict, retries: int) -> None:
         # Cloud Scheduler can refuse one of two jobs that are made at once as the first in their region.
         after_first = ResourceOptions(delete_before_replace=True, depends_on=list(jobs.values())[:1])
-        jobs[f"projects/{base.project}/locations/{base.limits_region}/jobs/{name}"] = gcp.cloudscheduler.Job(
+        jobs[path(purpose)] = gcp.cloudscheduler.Job(
             purpose,
-            name=name,
+            name=path(purpose).rpartition("/")[2],
             project=base.project,
             region=base.limits_region,
             schedule=schedule,
@@ -43,22 +49,32 @@ def create_jobs(places: Sequence[Cluster], base: Base, opts: ResourceOptions) ->
             opts=opts.merge(after_first),
         )
 
-    add("orders", "* * * * *", _start_workflow(places, base), retries=0)
-    for place in places:
-        machines = cloud_machines(place)
-        if cluster.lease.deadline and not machines.traits.holds_deadline:
-            call = machines.release_call()  # sent by the job itself, so that it needs neither bucket nor workflow
-            (target,) = call.targets
-            request: gcp.cloudscheduler.JobHttpTargetArgsDict = {
-                "http_method": call.method,
-                "uri": call.zone_url + target,
-            }
-            add(f"{place.zone}-deadline", cron(cluster.lease.deadline), request, retries=5)
+    timed = [place for place in places if cluster.lease.deadline and not cloud_machines(place).traits.holds_deadline]
+    purposes = [*(f"{place.zone}-deadline" for place in timed), "orders"]
+    add("orders", "* * * * *", _start_workflow(places, base, list(map(path, purposes))), retries=0)
+    for place, purpose in zip(timed, purposes, strict=False):
+        call = cloud_machines(place).release_call()  # sent by the job itself, so it needs neither bucket nor workflow
+        (target,) = call.targets
+        request: gcp.cloudscheduler.JobHttpTargetArgsDict = {"http_method": call.method, "uri": call.zone_url + target}
+        add(purpose, cron(cluster.lease.deadline or 0), request, retries=5)
     return jobs
 
 
-def _start_workflow(places: Sequence[Cluster], base: Base) -> gcp.cloudscheduler.JobHttpTargetArgsDict:
-    """The base's workflow carries out budget and idle orders, and the deadline for a machine that appears after it."""
+def _queue_argument(cluster: Cluster) -> dict[str, object]:
+    keys = QueueKeys(cluster.owner)
+    return {
+        "bucket": requests_bucket_name(cluster.store),
+        "entries": keys.entries,
+        "beats": keys.BEATS + keys.beat_prefix,
+        "reports": keys.reports,
+        "watcher": f"https://run.googleapis.com/v2/{cluster.watcher.job}" if cluster.watcher else "",
+        "head_start": HEAD_START,
+        "expiry": EXPIRY,
+    }
+
+
+def _start_workflow(places: Sequence[Cluster], base: Base, jobs: list[str]) -> gcp.cloudscheduler.JobHttpTargetArgsDict:
+    """The check: a run of the base's workflow. The top of release.yaml says what it does with each argument."""
     lease, calls = places[0].lease, [cloud_machines(place).release_call() for place in places]
     objects = f"https://storage.googleapis.com/download/storage/v1/b/{base.store.removeprefix('gs://')}/o"
     argument = {
@@ -69,6 +85,9 @@ def _start_workflow(places: Sequence[Cluster], base: Base) -> gcp.cloudscheduler
         "targets": calls[0].targets,
         "permission": calls[0].permission,
         "access_test": f"https://cloudresourcemanager.googleapis.com/v1/projects/{base.project}:testIamPermissions",
+        "resources": calls[0].resources,
+        "jobs": [f"https://cloudscheduler.googleapis.com/v1/{job}" for job in jobs],
+        "queue": _queue_argument(places[0]),
     }
     return {
         "http_method": "POST",

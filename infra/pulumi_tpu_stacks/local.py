@@ -15,14 +15,14 @@ from launcher.machines.config import ComputeConfig
 from launcher.machines.planned import planned_cluster
 from pulumi_tpu_stacks import context
 from pulumi_tpu_stacks.previous_state import PreviousState
-from pulumi_tpu_stacks.records import LeaseResource, Meter, choose_lease
+from pulumi_tpu_stacks.records import LeaseResource, Meter, choose_lease, deferred_property
 
 
 class Hosts(Resource, module=NAME, name="LocalHosts"):
     def __init__(self, cluster: Cluster, opts: ResourceOptions) -> None:
         terms = encode(cluster).decode()
         props = {"folder": cluster.name, "count": len(cluster.hosts), "lease": cluster.lease.id, "terms": terms}
-        super().__init__(HostsProvider(), "hosts", props, opts)
+        super().__init__(HostsProvider(), "hosts", props | deferred_property(), opts)
 
 
 def create(config: ComputeConfig, settings: Mapping[str, str], opts: ResourceOptions) -> Output[Cluster]:

@@ -9,6 +9,7 @@ from launcher.common.naming import WORKER_TAG
 
 ADDRESSES = ipaddress.IPv4Network("10.64.0.0/10")
 HOME_RANGE, *GUEST_RANGES = map(str, ADDRESSES.subnets(new_prefix=20))  # 4,092 hosts each
+WATCHER_RANGE = "10.63.240.0/20"  # Cloud Run takes an address from here for each cloud watcher
 IAP_RANGE = "35.235.240.0/20"
 
 

@@ -24,10 +24,10 @@ from launcher.machines.found import Found
 from launcher.machines.planned import planned_cluster
 from launcher.machines.requests import Request, Requests
 from launcher.machines.settings import refuse
-from pulumi_tpu_stacks import context, limits, metadata
+from pulumi_tpu_stacks import context, limits, metadata, watcher
 from pulumi_tpu_stacks.guest import settings as guest_settings
 from pulumi_tpu_stacks.previous_state import PreviousState, base_of, path_of
-from pulumi_tpu_stacks.records import LeaseResource, StoredRequests, choose_lease, earlier_lease
+from pulumi_tpu_stacks.records import LeaseResource, Meter, StoredRequests, choose_lease, earlier_lease
 
 RESOURCE_TYPES = {"V2Vm": "a plain TPU", "QueuedResource": "a queued TPU", "Instance": "GPU VMs"}
 LEASE_LABEL = f'labels["{naming.LEASE_LABEL}"]'
@@ -70,7 +70,8 @@ class Placement:
         lease = LeaseResource(self.cluster, settings, opts)
         after_lease = opts.merge(ResourceOptions(depends_on=[lease]))
         places = [self._cluster_in(each) for each in dict.fromkeys([*allowed, zone])]
-        jobs = limits.create_jobs(places, base, after_lease)
+        watchers = [watcher.create_job(self.cluster, base, after_lease)] if self.cluster.watcher else []
+        jobs = limits.create_jobs(places, base, after_lease.merge(ResourceOptions(depends_on=watchers)))
         requests = Requests(
             zones=tuple(Request(cluster=each, body=cloud_machines(each).request(config, base)) for each in places),
             metadata=self.metadata,
@@ -80,6 +81,10 @@ class Placement:
         before = [lease, *jobs.values(), *self._subnets(places, after_lease)]
         self.prerequisites = [*before, StoredRequests(requests, opts.merge(ResourceOptions(depends_on=before)))]
 
+    def meter_without_machines(self) -> pulumi.Output[Cluster]:
+        opts = self.opts.merge(ResourceOptions(depends_on=self.prerequisites))
+        return Meter(self.cluster, [], opts).cluster_with_addresses
+
     def _cluster_in(self, zone: str) -> Cluster:
         return planned_cluster(self.config, pulumi.get_stack(), self.owner, self.lease, self.base, zone)
 
@@ -87,6 +92,11 @@ class Placement:
         base, name = self.base, self.config.base
         if not base.has_requests_bucket:
             raise UsageError(f"The base stack {name} is from an earlier release. Update it with: pulumi up -s {name}")
+        if self.config.watcher and not base.watcher_account:
+            pulumi.log.warn(
+                f"The base stack {name} is from an earlier release, so this stack gets no cloud watcher. "
+                f"Update it with `pulumi up -s {name}`, and then this stack."
+            )
         if (project := pulumi.Config("gcp").get("project")) and project != base.project:
             refuse("gcp:project", f"base stack {name} is in another project. Did you mean {base.project}?")
         others = [kind for kind in RESOURCE_TYPES if kind != resource_type and self.state.of_type(kind)]
@@ -175,17 +185,17 @@ class Placement:
         name = next((name for name, at in held.items() if at == path), None)
         # Names are fixed and quota is scarce, so the old resource goes first.
         opts = self.opts.merge(ResourceOptions(delete_before_replace=True)).merge(ResourceOptions(**more))
-        if name is None and self._exists(path):
+        if name is None and self.exists(path):
             unused = (f"{stem}{IMPORTED}{number}" for number in count(1))
             importing = ResourceOptions(import_=path, ignore_changes=[*reworded, *UPDATED_LATER])
             return next(name for name in unused if name not in held), opts.merge(importing)
         if name and IMPORTED in name and self._is_request_unchanged(self.cluster.zone):
             opts = opts.merge(ResourceOptions(ignore_changes=reworded))
-        if self.is_new_lease and not self._exists(path):  # a release has deleted it, and Pulumi has not seen that
+        if self.is_new_lease and not self.exists(path):  # a release has deleted it, and Pulumi has not seen that
             opts = opts.merge(ResourceOptions(replace_on_changes=[LEASE_LABEL]))
         return name or next(iter(held), stem), opts
 
-    def _exists(self, path: str) -> bool:
+    def exists(self, path: str) -> bool:
         """Whether it is there and stays. A disk that a VM holds is not listed, and goes by the VM of the same name."""
         vm = path.replace("/disks/", "/instances/")
         return path in self._kept or (vm != path and any(item.path == vm for item in self.found))

@@ -13,7 +13,7 @@ from launcher.adapters.resources.lease import LeaseProvider, lease_of
 from launcher.adapters.resources.meter import MeterProvider
 from launcher.adapters.resources.requests import RequestsProvider
 from launcher.bucket import open_bucket
-from launcher.cluster import LEASE_VARIABLE, Cluster, Lease
+from launcher.cluster import DEFER_VARIABLE, LEASE_VARIABLE, Cluster, Lease
 from launcher.common.errors import bookkeeping
 from launcher.common.naming import NAME
 from launcher.common.records import decode, encode
@@ -24,6 +24,15 @@ from launcher.machines.planned import next_lease
 from launcher.machines.requests import Requests
 from pulumi_tpu_stacks import context
 from pulumi_tpu_stacks.previous_state import PreviousState
+
+
+def defers_machines() -> bool:
+    """Whether the launcher wants all but the machines, which the watcher of a queued run makes."""
+    return bool(os.environ.get(DEFER_VARIABLE))
+
+
+def deferred_property() -> dict[str, bool]:
+    return {"deferred": True} if defers_machines() else {}
 
 
 def earlier_lease(state: PreviousState, bucket: str) -> Lease | None:
@@ -74,7 +83,8 @@ class Meter(Resource, module=NAME, name="Meter"):
         cluster = Output.all(*made).apply(
             lambda _: replace(planned, hosts=machines_of(planned).observe().hosts or planned.hosts)
         )
-        super().__init__(MeterProvider(), "meter", {"cluster": cluster.apply(lambda it: encode(it).decode())}, opts)
+        props = {"cluster": cluster.apply(lambda it: encode(it).decode()), **deferred_property()}
+        super().__init__(MeterProvider(), "meter", props, opts)
         self.cluster_with_addresses = cluster
 
 

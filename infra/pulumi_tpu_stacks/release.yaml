@@ -3,6 +3,8 @@
 #   orders    the URLs of objects that may exist, each holding {"at": a Unix time}
 #   method, zones and targets: the requests that release the machines, one for each target after each zone's URL
 #   permission, which those requests need, and access_test: the URL that tells whether this workflow holds it
+#   queue     where the stack's queue is, as history/queue.py lays it out, and the URL of its cloud watcher's job
+#   resources, the machines after each zone's URL, and jobs: the Scheduler jobs to delete once nothing needs them
 # One failed call never keeps the others from being made. The run then ends as failed, which `tpus status` reports.
 main:
   params: [args]
@@ -10,6 +12,9 @@ main:
     - begin:
         assign:
           - due: ${args.deadline > 0 and args.deadline <= sys.now()}
+          # An update may still make a machine in the first minutes after a limit, so the check ends only later.
+          - is_long_due: ${args.deadline > 0 and args.deadline + 300 <= sys.now()}
+          - has_given_up: false
           - failure: null
           - no_prefix: [""]  # the targets of a job that names no zones are whole URLs
     - read_orders:
@@ -43,6 +48,7 @@ main:
                     - compare:
                         assign:
                           - due: ${due or order.at <= sys.now()}
+                          - is_long_due: ${is_long_due or order.at + 300 <= sys.now()}
                 except:
                   as: read_error
                   steps:
@@ -86,10 +92,35 @@ main:
                                                 - keep_release_error:
                                                     assign:
                                                       - failure: ${release_error}
+    - look_after_queue:
+        switch:
+          - condition: ${default(map.get(args, ["queue", "watcher"]), "") != ""}
+            steps:
+              - try_watcher:
+                  try:
+                    call: start_watcher_if_needed
+                    args:
+                      queue: ${args.queue}
+                    result: has_given_up
+                  except:
+                    as: queue_error
+                    steps:
+                      - keep_queue_error:
+                          assign:
+                            - failure: ${queue_error}
     - report_failure:
         switch:
           - condition: ${failure != null}
             raise: ${failure}
+    - end_check_if_released:
+        switch:
+          - condition: ${is_long_due and "queue" in args}
+            steps:
+              - end_check:
+                  call: end_check_unless_needed
+                  args:
+                    stack: ${args}
+                    ignores_queue: ${has_given_up}
     - test_access_unless_used:  # so that a missing role shows before a limit is reached
         switch:
           - condition: ${not(due) and "permission" in args}
@@ -112,3 +143,351 @@ main:
                       raise: ${"its account lacks the permission " + args.permission}
     - finish:
         return: ${due}
+
+# Starts the cloud watcher for entries that are due and that no command attends to.
+# Returns true once it has been unable to start for a day.
+start_watcher_if_needed:
+  params: [queue]
+  steps:
+    - list_due:
+        call: http.get
+        args:
+          url: ${"https://storage.googleapis.com/storage/v1/b/" + queue.bucket + "/o"}
+          query:
+            prefix: ${queue.entries}
+            endOffset: ${queue.entries + string(int((sys.now() + queue.head_start) * 1000))}
+            maxResults: 2
+            fields: items(name)
+          auth:
+            type: OAuth2
+          timeout: 15
+        result: listed
+    - unless_none_is_due:
+        switch:
+          - condition: ${not("items" in listed.body)}
+            return: false
+    - read_entry:
+        call: read_record
+        args:
+          bucket: ${queue.bucket}
+          key: ${listed.body.items[0].name}
+        result: entry
+    - unless_it_is_gone:
+        switch:
+          - condition: ${entry == null}
+            return: false
+    - read_beat:
+        call: read_record
+        args:
+          bucket: ${queue.bucket}
+          key: ${queue.beats + entry.name}
+        result: beat
+    - begin:
+        assign:
+          - problem: ""
+          - last_beat: 0
+    - take_beat:
+        switch:
+          - condition: ${beat != null}
+            steps:
+              - take_its_time:
+                  assign:
+                    - last_beat: ${beat.at}
+    - unless_attended:
+        switch:
+          - condition: ${len(listed.body.items) == 1 and last_beat + queue.expiry > sys.now()}
+            return: false
+    - try_start:
+        try:
+          call: start_watcher
+          args:
+            queue: ${queue}
+            since: ${entry.at}
+          result: problem
+        except:
+          as: refusal
+          steps:
+            - take_refusal:
+                assign:
+                  - problem: ${default(map.get(refusal, ["body", "error", "message"]), "Cloud Run gave no answer.")}
+                  - status: ${default(map.get(refusal, "code"), 500)}
+            - unless_it_may_pass:
+                switch:
+                  - condition: ${status >= 500}
+                    return: false
+    - unless_all_is_well:
+        switch:
+          - condition: ${problem == ""}
+            return: false
+    - report:
+        call: report_problem
+        args:
+          queue: ${queue}
+          entry: ${entry}
+          problem: ${problem}
+        result: first_reported
+    - finish:
+        return: ${first_reported + 86400 < sys.now()}
+
+# Starts it unless it runs. If its last three starts after `since` all failed within minutes, the next waits for five
+# minutes, and the result says why. Otherwise the result is empty.
+start_watcher:
+  params: [queue, since]
+  steps:
+    - list_starts:
+        call: http.get
+        args:
+          url: ${queue.watcher + "/executions"}
+          query:
+            pageSize: 3
+            fields: executions(name,createTime,completionTime,succeededCount,conditions)
+          auth:
+            type: OAuth2
+          timeout: 15
+        result: listed
+    - begin:
+        assign:
+          - empty: []
+          - starts: ${default(map.get(listed.body, "executions"), empty)}
+          - failures: 0
+          - problem: ""
+    - count_failures:
+        for:
+          value: start
+          in: ${starts}
+          steps:
+            - unless_it_runs:
+                switch:
+                  - condition: ${not("completionTime" in start)}
+                    return: ""
+            - date_it:
+                assign:
+                  - began: ${time.parse(start.createTime)}
+                  - was_short: ${time.parse(start.completionTime) < began + 600}
+            - count_if_failed:
+                switch:
+                  - condition: ${began >= since and was_short and not("succeededCount" in start)}
+                    steps:
+                      - count:
+                          assign:
+                            - failures: ${failures + 1}
+    - explain_failures:
+        switch:
+          - condition: ${failures == 3}
+            steps:
+              - read_last_words:
+                  call: read_record
+                  args:
+                    bucket: ${queue.bucket}
+                    key: ${queue.reports + text.split(starts[0].name, "/")[7]}
+                  result: last_words
+              - take_fallback:
+                  assign:
+                    - problem: It ended at once, and left no reason.
+              - take_cloud_runs_words:
+                  for:
+                    value: each
+                    in: ${default(map.get(starts[0], "conditions"), empty)}
+                    steps:
+                      - take_if_failed:
+                          switch:
+                            - condition: ${default(map.get(each, "state"), "") == "CONDITION_FAILED"}
+                              steps:
+                                - take_message:
+                                    assign:
+                                      - problem: ${default(map.get(each, "message"), problem)}
+              - prefer_its_own_words:
+                  switch:
+                    - condition: ${last_words != null}
+                      steps:
+                        - take_last_words:
+                            assign:
+                              - problem: ${last_words.problem}
+              - pause:
+                  switch:
+                    - condition: ${time.parse(starts[0].completionTime) + 300 > sys.now()}
+                      return: ${problem}
+    - run:
+        call: http.request
+        args:
+          method: POST
+          url: ${queue.watcher + ":run"}
+          auth:
+            type: OAuth2
+          timeout: 30
+    - finish:
+        return: ${problem}
+
+# Stores the problem for `tpus status`, and sends it to the run's notification URLs, once. Returns when that was.
+report_problem:
+  params: [queue, entry, problem]
+  steps:
+    - read_earlier:
+        call: read_record
+        args:
+          bucket: ${queue.bucket}
+          key: ${queue.reports + entry.name}
+        result: earlier
+    - unless_reported:
+        switch:
+          - condition: ${earlier != null}
+            return: ${earlier.at}
+    - store:
+        call: http.request
+        args:
+          method: POST
+          url: ${"https://storage.googleapis.com/upload/storage/v1/b/" + queue.bucket + "/o"}
+          query:
+            uploadType: media
+            name: ${queue.reports + entry.name}
+          body:
+            at: ${sys.now()}
+            problem: ${problem}
+          auth:
+            type: OAuth2
+          timeout: 15
+    - unless_nobody_listens:
+        switch:
+          - condition: ${entry.notify == ""}
+            return: ${sys.now()}
+    - read_urls:
+        call: http.get
+        args:
+          url: ${"https://secretmanager.googleapis.com/v1/" + entry.notify + ":access"}
+          auth:
+            type: OAuth2
+          timeout: 15
+        result: secret
+    - word_it:
+        assign:
+          - urls: ${json.decode(base64.decode(secret.body.payload.data))}
+          - title: '${"tpu-stacks: nobody watches " + entry.runs[0]}'
+          - cause: '${"The cloud watcher cannot start: " + problem}'
+          - message: '${cause + " The limits still hold. Meanwhile, run: tpus watch " + entry.runs[0]}'
+    - send_each:
+        for:
+          value: url
+          in: ${urls.plain}
+          steps:
+            - try_sending:
+                try:
+                  call: http.request
+                  args:
+                    method: POST
+                    url: ${url}
+                    body:
+                      title: ${title}
+                      message: ${message}
+                      text: ${message}  # for Slack
+                      content: ${message}  # for Discord
+                    timeout: 15
+                except:
+                  as: unsent
+                  steps:
+                    - forget_the_error:  # it would show the URL to all who can see this workflow's runs
+                        assign:
+                          - unsent: null
+    - finish:
+        return: ${sys.now()}
+
+# Deletes the stack's Scheduler jobs, this check's own last, once no run is open and every machine is gone or stopped.
+end_check_unless_needed:
+  params: [stack, ignores_queue]
+  steps:
+    - list_entries:
+        call: http.get
+        args:
+          url: ${"https://storage.googleapis.com/storage/v1/b/" + stack.queue.bucket + "/o"}
+          query:
+            prefix: ${stack.queue.entries}
+            maxResults: 1
+            fields: items(name)
+          auth:
+            type: OAuth2
+          timeout: 15
+        result: listed
+    - unless_a_run_is_open:
+        switch:
+          - condition: ${"items" in listed.body and not(ignores_queue)}
+            return: false
+    - look_in_each_zone:
+        for:
+          value: zone
+          in: ${stack.zones}
+          steps:
+            - look_at_each:
+                for:
+                  value: resource
+                  in: ${stack.resources}
+                  steps:
+                    - look:
+                        call: request_unless_missing
+                        args:
+                          method: GET
+                          url: ${zone + resource}
+                        result: machine
+                    - unless_it_may_bill:
+                        switch:
+                          - condition: ${machine != null}
+                            steps:
+                              - unless_it_runs:
+                                  switch:
+                                    - condition: ${default(map.get(machine, "status"), "") != "TERMINATED"}
+                                      return: false
+    - delete_each:
+        for:
+          value: job
+          in: ${stack.jobs}
+          steps:
+            - delete:
+                call: request_unless_missing
+                args:
+                  method: DELETE
+                  url: ${job}
+    - finish:
+        return: true
+
+# The JSON object under a key of a bucket, or null.
+read_record:
+  params: [bucket, key]
+  steps:
+    - read:
+        call: request_unless_missing
+        args:
+          method: GET
+          url: ${"https://storage.googleapis.com/download/storage/v1/b/" + bucket + "/o/" + text.url_encode(key) + "?alt=media"}
+        result: record
+    - parse_unless_parsed:
+        switch:
+          - condition: ${record == null}
+            return: null
+          - condition: ${get_type(record) != "map"}
+            return: ${json.decode(record)}
+    - finish:
+        return: ${record}
+
+# The body of Google's answer, or null for a 404.
+request_unless_missing:
+  params: [method, url]
+  steps:
+    - try_request:
+        try:
+          call: http.request
+          args:
+            method: ${method}
+            url: ${url}
+            auth:
+              type: OAuth2
+            timeout: 15
+          result: reply
+        except:
+          as: error
+          steps:
+            - unless_missing:
+                switch:
+                  - condition: ${default(map.get(error, "code"), 0) == 404}
+                    return: null
+            - pass_on:
+                raise: ${error}
+    - finish:
+        return: ${reply.body}

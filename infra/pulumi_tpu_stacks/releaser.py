@@ -1,4 +1,4 @@
-"""The base stack's part in limits: an account that may only release machines, and the workflow that does it."""
+"""The base stack's part in limits: the workflow that checks each stack once a minute, and its account."""
 
 from pathlib import Path
 
@@ -6,24 +6,25 @@ import pulumi_gcp as gcp
 from pulumi import Output
 
 from launcher.machines.limit_jobs import DELETE_TPU, STOP_VM, region_near
-from pulumi_tpu_stacks.accounts import Accounts
+from pulumi_tpu_stacks.accounts import Account, Accounts
 from pulumi_tpu_stacks.bucket import Bucket
 
 WORKFLOW = Path(__file__).with_name("release.yaml")
+# Besides the release itself: to see that it is done, to delete the check then, and to start the cloud watcher.
+CHECK = ["compute.instances.get", "tpu.nodes.get", "cloudscheduler.jobs.delete", "run.jobs.run", "run.executions.list"]
 
 
-def create(accounts: Accounts, bucket: Bucket, region: str, labels: dict[str, str]) -> tuple[Output[str], Output[str]]:
-    """The account's address and the workflow's id."""
+def create(
+    accounts: Accounts, bucket: Bucket, requests: Bucket, region: str, labels: dict[str, str]
+) -> tuple[Account, Output[str]]:
+    """The account and the workflow's id."""
     account = accounts.create("limits", "Releases tpu-stacks machines at their limits")
-    role = gcp.projects.IAMCustomRole(
-        "release-machines",
-        project=accounts.project,
-        role_id=f"tpusRelease_{accounts.owner}",
-        title="Delete TPUs and stop VMs",
-        permissions=[STOP_VM, DELETE_TPU],
-        opts=accounts.opts,
+    role = accounts.custom_role(
+        "release-machines", "tpusRelease", "Delete TPUs and stop VMs", [STOP_VM, DELETE_TPU, *CHECK]
     )
-    accounts.grant(account, role.name, "releases")
+    accounts.grant(account, role, "releases")
+    requests.grant(account, "roles/storage.objectViewer")
+    requests.grant(account, "roles/storage.objectUser", ["reports"])
     accounts.grant(account, "roles/workflows.invoker")
     bucket.grant(account, "roles/storage.objectViewer", ["leases"])
     workflow = gcp.workflows.Workflow(
@@ -38,5 +39,5 @@ def create(accounts: Accounts, bucket: Bucket, region: str, labels: dict[str, st
         labels=labels,
         opts=accounts.opts,
     )
-    accounts.made += [role, workflow]
-    return account.email, workflow.id
+    accounts.made.append(workflow)
+    return account, workflow.id

@@ -18,7 +18,7 @@ from launcher.machines.tpu import queue
 from pulumi_tpu_stacks import context
 from pulumi_tpu_stacks.guest.settings import BOOT
 from pulumi_tpu_stacks.placement import Placement
-from pulumi_tpu_stacks.records import Meter, record_creation
+from pulumi_tpu_stacks.records import Meter, defers_machines, record_creation
 
 DISK_DEVICE = "/dev/disk/by-id/google-persistent-disk-1"
 REWORDED = ["networkConfig", "networkConfigs", "serviceAccount", "tags", "dataDisks"]
@@ -27,6 +27,8 @@ REWORDED = ["networkConfig", "networkConfigs", "serviceAccount", "tags", "dataDi
 def create(config: ComputeConfig, settings: Mapping[str, str], opts: ResourceOptions) -> Output[Cluster]:
     placement = Placement(config, settings, "QueuedResource" if config.queued else "V2Vm", DISK_DEVICE, opts)
     cluster = placement.cluster
+    if defers_machines():
+        return placement.meter_without_machines()
     path = tpu_api.path_of(cluster.project, cluster.zone, cluster.name, config.queued)
     made = _queued_node(placement, path) if config.queued else _node(placement, path)
     return Meter(cluster, [made], opts).cluster_with_addresses

@@ -37,6 +37,10 @@ def sweep(
         Path | None, typer.Option("--from", metavar="FILE", help="Parameter sets, as CSV or JSON Lines.")
     ] = None,
     copies: Annotated[int, typer.Option(metavar="N", help="Copies of the stack that run at once.")] = 1,
+    in_place: Annotated[
+        bool, typer.Option("--in-place", help="Queue the runs on the stack itself, which is up.")
+    ] = False,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once the runs are queued.")] = False,
     options: "Options",
     yes: Yes = False,
     as_json: Json = False,
@@ -44,18 +48,18 @@ def sweep(
 ) -> None:
     """Run a command once per parameter set, on temporary copies of a stack, and tear them all down.
 
-    The stack itself is left alone, and need not be up. The built-in trainer gets each parameter as key=value.
+    Short of --in-place, the stack itself need not be up. The built-in trainer gets each parameter as key=value.
 
     \b
     Examples:
       tpus sweep -s v4-8 --copies 2 --max-cost 100 -p lr=1e-3,3e-4 -p seed=1,2 -- python t.py --lr {lr} --seed {seed}
-      tpus sweep -s v4-8 --from sets.csv
+      tpus sweep -s v4-8 --in-place --detach --from sets.csv
     """
     from launcher.experiments import parameters, sweep_plan
     from launcher.experiments.sweep import Sweep
 
     sets = parameters.combine(parameters.read_sets(source) if source else [], [*map(parameters.axis, param or ())])
-    plan = sweep_plan.plan(open_stack(stack), sets, copies, options)
+    plan = sweep_plan.plan(open_stack(stack), sets, copies, options, in_place, detach)
     for line in plan.price_lines():
         (print if dry_run else note)(line)
     if dry_run:
@@ -67,12 +71,18 @@ def sweep(
         result = running.run()
     except KeyboardInterrupt:
         result, code = running.result(), INTERRUPTED
-    (print_json if as_json else _print_sweep)(result)
-    raise typer.Exit(code or int(not result.ok))
+    if as_json:
+        print_json(result)
+    elif running.is_handed_over:
+        print(*(each.run for each in result.runs), sep="\n")
+        stacks = ", ".join(each.name for each in running.stacks)
+        note(f"The runs are queued on {stacks}, and go on without this computer. Come back with: tpus status")
+    else:
+        _print_sweep(result, has_copies=not in_place)
+    raise typer.Exit(code or int(not (result.ok or running.is_handed_over)))
 
 
-def _print_sweep(result: "SweepResult") -> None:
-
+def _print_sweep(result: "SweepResult", has_copies: bool) -> None:
     rows = [
         (r.run, *r.parameters.values(), r.state, r.step, r.loss, duration(r.seconds), dollars(r.usd))
         for r in result.runs
@@ -87,7 +97,7 @@ def _print_sweep(result: "SweepResult") -> None:
     losses = {r.run: float(r.loss) for r in result.runs if r.loss and r.state == "succeeded"}
     if finite := [run for run, loss in losses.items() if math.isfinite(loss)]:
         print(f"Lowest last loss: {min(finite, key=losses.__getitem__)}")
-    print(f"Total: {dollars(result.total_usd)}, an estimate. Every copy is destroyed.")
+    print(f"Total: {dollars(result.total_usd)}, an estimate.{' Every copy is destroyed.' * has_copies}")
 
 
 @job_options(RehearseOptions, name=NAME_HELP)

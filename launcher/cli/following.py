@@ -1,6 +1,7 @@
 """What `train`, `watch` and `wait` share: following a run to its end, and Ctrl-C."""
 
 import os
+import shlex
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,6 +18,7 @@ from launcher.host.limits import SAVE_MARGIN
 from launcher.runs import cancel, follow
 from launcher.runs.logs import Piece
 from launcher.runs.session import Session
+from launcher.runs.status import watcher_of
 
 
 def printer_for(hosts: str | None) -> Callable[[Piece], None]:
@@ -55,13 +57,20 @@ def outlive_terminal() -> None:
 
 
 def leaving(session: Session) -> None:
-    cluster = session.driver.cluster
-    note(
-        f"Run {session.name} goes on, and {cluster.stack} costs {per_hour(cluster.price.hourly)}.\n"
-        f"  Come back:  tpus watch {session.name}   (a preempted run is recovered only while it is watched)\n"
-        f"  Stop it:    tpus kill {session.name}\n"
-        f"  Tear down:  tpus down -s {cluster.stack}"
-    )
+    cluster, submission, run = session.driver.cluster, session.history.submission, session.name
+    price, watcher = per_hour(cluster.price.hourly), watcher_of(submission)
+    if submission.queued:
+        lines = [f"Run {run} is queued on {cluster.stack}, whose machines cost {price}."]
+    else:
+        lines = [f"Run {run} goes on, and {cluster.stack} costs {price}."]
+    if watcher:
+        lines[0] += f" {watcher.capitalize()} sees it through{', and then tears down' * submission.spec.down}."
+        lines.append(f"  Come back:  tpus status, or tpus watch {run}")
+    else:
+        lines.append(f"  Come back:  tpus watch {run}   (a preempted run is recovered only while it is watched)")
+    if submission.spec.collect:
+        lines.append(f"  Its files:  {shlex.join(['tpus', 'collect', run, *submission.spec.collect])}")
+    note("\n".join([*lines, f"  Stop it:    tpus kill {run}", f"  Tear down:  tpus down -s {cluster.stack}"]))
 
 
 def logs_of(session: Session, hosts: str | None, lines: int | None) -> AbstractContextManager[object]:
@@ -127,9 +136,10 @@ def conclude(session: Session, as_json: bool = False, into: Path | None = None, 
         and cluster.price.hourly != 0
         and session.driver.observe().billing
     ):
-        note(
-            f"{cluster.stack} is still up, at {per_hour(cluster.price.hourly)}. To end it: tpus down -s {cluster.stack}"
+        advice = (
+            "Other runs are queued" if session.driver.queue.entries() else f"To end it: tpus down -s {cluster.stack}"
         )
+        note(f"{cluster.stack} is still up, at {per_hour(cluster.price.hourly)}. {advice}")
     if as_json:
         print_json(result)
     raise typer.Exit(code)

@@ -18,6 +18,7 @@ StackName = Annotated[
     str | None,
     typer.Option("--stack", "-s", metavar="STACK", help="Default: Pulumi's selected stack, else the only one up."),
 ]
+AnyStack = Annotated[str | None, typer.Option("--stack", "-s", metavar="STACK", help="Default: every stack.")]
 RunName = Annotated[str | None, typer.Argument(metavar="[NAME]", help="The run. Default: the stack's latest.")]
 Hosts = Annotated[str | None, typer.Option("--host", metavar="N|all", help="A host, several as 0,2, or all.")]
 In = Annotated[
@@ -40,16 +41,16 @@ def duration_option(text: str) -> Any:
     return typer.Option(metavar="DURATION", help=text, parser=lambda value: parse_duration(str(value)))
 
 
-def open_project() -> "Project":
+def open_project(for_runs: bool = False) -> "Project":
     from launcher.project.root import Project
 
-    return Project.find()
+    return Project.for_runs() if for_runs else Project.find()
 
 
 def open_run(stack: str | None, name: str | None) -> "Session":
     from launcher.runs.session import find_run
 
-    return find_run(open_project(), stack, name)
+    return find_run(open_project(for_runs=True), stack, name)
 
 
 def consent(force: bool) -> "Consent":

@@ -24,7 +24,10 @@ def _cost(plan: "Plan") -> str:
     difference = ""
     if before is not None and after is not None and before != after:
         difference = f" ({'+' if after > before else '-'}{dollars(abs(after - before))})"
-    return f"Cost per hour: {dollars(before)} now, {dollars(after)} after{difference}. Prices of {plan.price_date}."
+    text = f"Cost per hour: {dollars(before)} now, {dollars(after)} after{difference}. Prices of {plan.price_date}."
+    if plan.watcher_hourly:
+        text += f" The cloud watcher adds {dollars(plan.watcher_hourly)} while it watches a run."
+    return text
 
 
 def _rows(plan: "Plan") -> Iterator[tuple[str, str, str, str]]:

@@ -7,12 +7,11 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.options import Json, RunName, StackName, duration_option, open_project, open_run
+from launcher.cli.options import AnyStack, Json, RunName, StackName, duration_option, open_project, open_run
 from launcher.cli.output import note, print_json
 from launcher.common.errors import UsageError
 from launcher.common.units import parse_since
 
-AnyStack = Annotated[str | None, typer.Option("--stack", "-s", metavar="STACK", help="Default: every stack.")]
 Since = Annotated[
     float | None, typer.Option(metavar="TIME", help="Only from 12h or 7d ago, or from a date.", parser=parse_since)
 ]
@@ -42,14 +41,14 @@ def runs(
     from launcher.runs import report
 
     if name is None and html is None:
-        found = report.runs(open_project(), stack, since)
+        found = report.runs(open_project(for_runs=True), stack, since)
         if as_json:
             return print_json(found)
         return runs_view.print_runs(found) if found else note("No runs. Start one with: tpus train")
     if since is not None:
         raise UsageError("--since chooses among all runs. Leave it out to see one.")
     with open_run(stack, name) as session:
-        run = report.report(open_project(), session.bucket, session.history)
+        run = report.report(open_project(for_runs=True), session.bucket, session.history)
     if html:
         report.write_page(run, html)
         note(f"Wrote the report on run {run.run} to {html}.")
@@ -117,9 +116,9 @@ def cost(
         raise UsageError("A run's cost goes by run or by attempt. Leave the name out for --by stack.")
     if name:
         with open_run(stack, name) as session:
-            report = costs.cost_of_run(open_project(), session.bucket, session.history, since)
+            report = costs.cost_of_run(open_project(for_runs=True), session.bucket, session.history, since)
     else:
-        report = costs.cost(open_project(), stack, since)
+        report = costs.cost(open_project(for_runs=True), stack, since)
     if not (as_json or as_csv):
         return cost_view.print_report(report, by)
     for line in report.notes:

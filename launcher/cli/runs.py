@@ -17,7 +17,8 @@ from launcher.cli.options import (
     open_project,
     open_run,
 )
-from launcher.cli.output import note, print_json, print_plan
+from launcher.cli.output import note, print_json, print_plan, printable
+from launcher.common.errors import UsageError
 
 Lines = Annotated[int | None, typer.Option("--lines", "-n", metavar="N", min=0, help="Start this far from the end.")]
 
@@ -29,6 +30,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep showing it, also through a recovery.")] = False,
     lines: Lines = None,
     attempt: Attempt = None,
+    watcher: Annotated[bool, typer.Option("--watcher", help="Show the cloud watcher's log of the run.")] = False,
 ) -> None:
     """Show a run's log: by default its latest attempt, on the host that reports progress.
 
@@ -41,6 +43,10 @@ def logs(
     from launcher.runs.follow import showing_logs
     from launcher.runs.logs import choose_attempt, pieces
 
+    if watcher:
+        if follow or host or attempt:
+            raise UsageError("--watcher shows one log as it is now. Leave --follow, --host and --attempt out.")
+        return _print_watcher_log(stack, name, lines)
     with open_run(stack, name) as session:
         waiting = follow and not attempt and not session.settle().attempts and not session.history.submission.finished
         first = 1 if waiting else choose_attempt(session, attempt).number
@@ -57,6 +63,16 @@ def logs(
             session.settle()
             for piece in pieces(session, first, host, lines, only=True):
                 show(piece)
+
+
+def _print_watcher_log(stack: str | None, name: str | None, lines: int | None) -> None:
+    from launcher.runs.status import watcher_log
+
+    with open_run(stack, name) as session:
+        found = printable(watcher_log(session)).splitlines()
+    if not found:
+        return note(f"The cloud watcher has not watched run {session.name}.")
+    print(*found[max(0, len(found) - lines) if lines is not None else 0 :], sep="\n")
 
 
 def wait(
@@ -122,7 +138,7 @@ def kill(
     force: Annotated[bool, typer.Option("--force", help="End someone else's run without asking.")] = False,
     dry_run: DryRun = False,
 ) -> None:
-    """Stop a run on every host, for good. The machines stay, unless the run was started with --down.
+    """Stop a run on every host for good, or take it out of the queue. The machines stay, unless it has --down.
 
     \b
     Example:
@@ -136,7 +152,7 @@ def kill(
             return print_plan(cancel.steps(session, grace))
         ended = session.history.submission.finished
         if not ended:
-            check_may_end(session.history.spec, session.driver.project, consent(force))
+            check_may_end(session.history.spec, session.project, consent(force))
         finished = cancel.cancel(session, grace)
         return note(f"Run {session.name} {'had already ended' if ended else 'has ended'}: {finished.verdict.value}.")
 
@@ -165,7 +181,7 @@ def collect(
     """
     from launcher.runs import collect
 
-    session, patterns = collect.run_and_patterns(open_project(), stack, words or [])
+    session, patterns = collect.run_and_patterns(open_project(for_runs=True), stack, words or [])
     with session:
         if dry_run:
             return print_plan(collect.plan(session, patterns, into, attempt, host).steps())

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from launcher.cli.output import print_table, printable
-from launcher.common.units import duration, instant
+from launcher.common.units import duration, instant, minute
 from launcher.cost import wording
 from launcher.cost.types import RunCost, RunReport
 
@@ -14,7 +14,7 @@ def print_runs(runs: Sequence[RunCost]) -> None:
             run.run,
             run.stack,
             run.state,
-            wording.minute(run.start),
+            minute(run.start),
             duration(run.time.total),
             sum(each.attempt is not None for each in run.attempts),
             wording.amount(run),

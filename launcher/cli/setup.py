@@ -45,7 +45,7 @@ def setup(
 
 @job_options(PackageOptions, command=False)
 def verify(*, stack: StackName = None, options: "Options", as_json: Json = False) -> None:
-    """Check on all hosts at once: the platform, the devices, a collective, and the checkpoint location.
+    """Check the platform, the devices, a collective, the checkpoint location, the limits and the cloud watcher.
 
     \b
     Example:

@@ -1,16 +1,21 @@
 """The `status` command."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import typer
 
-from launcher.cli.options import Json, StackName, open_stack
+from launcher.cli.options import AnyStack, Json, open_project, open_stack
 from launcher.cli.output import print_json, print_table, printable
 from launcher.common import clock
-from launcher.common.units import duration, per_hour
+from launcher.common.errors import LauncherError
+from launcher.common.phrases import counted
+from launcher.common.units import dollars, duration, minute, per_hour
 
 if TYPE_CHECKING:
+    from launcher.pulumi.stack import PulumiStack
     from launcher.runs.status import RunStatus
+    from launcher.stacks.overview import Overview, RunRow
     from launcher.stacks.status import StackStatus
 
 
@@ -18,6 +23,8 @@ def _run_lines(run: "RunStatus") -> list[str]:
     words = [f"Run {run.name}: {run.state}"]
     if run.attempt > 1:
         words.append(f"attempt {run.attempt}")
+    if run.preemptions:
+        words.append(counted(run.preemptions, "preemption"))
     if run.step is not None:
         age = "" if run.progress_age is None else f" ({duration(run.progress_age)} ago)"
         words.append(f"step {run.step}{f'/{run.total_steps}' if run.total_steps else ''}, loss {run.loss}{age}")
@@ -25,9 +32,50 @@ def _run_lines(run: "RunStatus") -> list[str]:
     if not run.finished:
         ago = run.last_watched and clock.now() - run.last_watched
         lines.append("Never watched" if ago is None else f"Last watched {duration(ago)} ago, from {run.watched_from}")
-        if ago is None or ago > 120:
-            lines[-1] += f". To have it recovered after a preemption: tpus watch {run.name}"
+        if run.watcher_problem:
+            lines.append(_cannot_start(run.watcher, run.watcher_problem, run.name))
+        elif ago is None or ago > 120:
+            lines[-1] += f". {run.watcher.capitalize()} takes over" if run.watcher else _watch_it(run.name)
     return lines
+
+
+def _watch_it(run: str) -> str:
+    return f". To have it recovered after a preemption: tpus watch {run}"
+
+
+def _cannot_start(watcher: str, problem: str, run: str) -> str:
+    return f"{watcher.capitalize()} cannot start: {problem}\nThe limits still hold. Meanwhile, run: tpus watch {run}"
+
+
+def _state_in_queue(due: float) -> str:
+    return f"queued for {minute(due)}" if due > clock.now() else "queued"
+
+
+def _watcher(row: "RunRow") -> str | None:
+    if (watch := row.watch) is None or (row.due and not watch.problem):
+        return None
+    return watch.by if watch.is_alive else f"{watch.watcher}, soon" if watch.watcher and not watch.problem else "NOBODY"
+
+
+def _print_overview(found: "Overview") -> None:
+    rows = [
+        (
+            *(row.run, row.stack, _state_in_queue(row.due) if row.due else row.state, row.step, row.loss),
+            *(row.preemptions, dollars(row.usd), row.ended and minute(row.ended), _watcher(row)),
+        )
+        for row in found.runs
+    ]
+    if rows:
+        print_table(("RUN", "STACK", "STATE", "STEP", "LOSS", "PREEMPTIONS", "COST", "ENDED", "WATCHED BY"), rows)
+    lines = [f"{row.run}: {row.detail}" for row in found.runs if row.detail and row.state != "cancelled"]
+    for row in found.runs:
+        if row.watch and row.watch.problem:
+            lines.append(f"{row.run}: {_cannot_start(row.watch.watcher, row.watch.problem, row.run)}")
+        elif _watcher(row) == "NOBODY":
+            lines.append(f"{row.run}: nobody watches it{_watch_it(row.run)}")
+    billing = ", ".join(f"{each.stack} at {per_hour(each.leases[-1].hourly_usd)}" for each in found.billing)
+    lines += [*found.notes, f"Billing now: {billing}." if billing else "" if found.notes else "No machines bill now."]
+    print(printable("\n".join(filter(None, lines))))
 
 
 def _print_status(found: "StackStatus") -> None:
@@ -47,16 +95,45 @@ def _print_status(found: "StackStatus") -> None:
         print(printable("\n".join(_run_lines(found.run))))
 
 
-def status(stack: StackName = None, as_json: Json = False) -> None:
-    """Show the machines' live state, their addresses and limits, and the current run.
+def _print_queue(found: "StackStatus") -> None:
+    for place, run in enumerate(found.queue, 1):
+        print(f"Run {run.name}: {_state_in_queue(run.due)}, number {place} in line")
+    if found.watcher_problem:
+        print(printable(_cannot_start("its watcher", found.watcher_problem, found.queue[0].name)))
+
+
+def _default_stack() -> "PulumiStack | None":
+    with suppress(LauncherError):
+        return open_stack(None)
+    return None
+
+
+def status(stack: AnyStack = None, as_json: Json = False) -> None:
+    """Show what happened to the runs of all stacks: state, step, preemptions, cost, and who watches them.
+
+    For one stack, and for the selected one or the only one up, it shows the machines, their limits and the queue.
 
     \b
-    Example:
+    Examples:
+      tpus status
       tpus status -s v4-32
     """
+    from msgspec.structs import asdict
+
     from launcher.stacks import status
 
-    found = status.status(open_stack(stack))
-    (print_json if as_json else _print_status)(found)
-    if found.state == "unknown":
+    chosen = open_stack(stack) if stack else _default_stack()
+    found, everything = status.status(chosen) if chosen else None, None
+    if found and not as_json:
+        _print_status(found)
+        _print_queue(found) if stack else print()
+    if not stack:
+        from launcher.stacks.overview import overview
+
+        everything = overview(open_project(for_runs=True))
+    if as_json:
+        print_json({name: value for part in (found, everything) if part for name, value in asdict(part).items()})
+    elif everything:
+        _print_overview(everything)
+    if found and found.state == "unknown":
         raise typer.Exit(1)

@@ -26,7 +26,9 @@ def _host_count(plan: "LaunchPlan") -> int:
 def train(
     *,
     stack: StackName = None,
-    detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once the job has started.")] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Return once the job has started. The cloud watcher takes over.")
+    ] = False,
     options: "Options",
     host: Hosts = None,
     as_json: Json = False,
@@ -39,18 +41,16 @@ def train(
     \b
     Examples:
       tpus train -s local
-      tpus train -s v4-32 --up --down --max-cost 200 -- python my_train.py --lr 3e-4
+      tpus train -s v4-32 --up --down --detach --max-cost 200 -- python my_train.py --lr 3e-4
+      tpus train -s v4-32 --queue -- python my_train.py --lr 1e-4
     """
     from launcher.cli import following
-    from launcher.common.errors import UsageError
     from launcher.machines.connect import choose_hosts
     from launcher.runs import follow
     from launcher.train import plan as launch_plan
     from launcher.train import start
 
-    if detach and options.down:
-        raise UsageError("--down needs this command to stay and tear down. Leave --detach out, or use maxHours.")
-    plan = launch_plan.plan(open_stack(stack), options)
+    plan = launch_plan.plan(open_stack(stack), options, detach)
     if host is not None:
         choose_hosts(host, _host_count(plan))
     if dry_run:
@@ -65,9 +65,9 @@ def train(
             note(f"\nInterrupted before the job started.{advice}")
             raise typer.Exit(INTERRUPTED) from None
         with session:
-            if detach and session.history.submission.attempts:
+            if plan.detach and session.history.submission.is_under_way:
                 following.leaving(session)
                 return print_json(follow.result(session.history)) if as_json else print(session.name)
-            logs = None if as_json or detach else following.logs_of(session, host, None)
+            logs = None if as_json or plan.detach else following.logs_of(session, host, None)
             following.see_through(session, logs, teardown_on_interrupt=options.down)
             following.conclude(session, as_json, options.into)

@@ -44,6 +44,10 @@ def parse_duration(text: str) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
+def minute(at: float) -> str:
+    return datetime.fromtimestamp(at).strftime("%Y-%m-%d %H:%M")
+
+
 def parse_time(text: str, now: datetime | None = None) -> float:
     """An instant to come: the next 22:00 on this computer's clock, or an ISO date and time."""
     now = now or datetime.now()

@@ -53,9 +53,9 @@ def reconcile(
             ledger.record(bucket, cluster, about, 0, "preempted")
 
 
-def budget_of(usd: float, cluster: Cluster, live_hourly: float | None, shared: bool) -> Budget:
+def budget_of(usd: float, cluster: Cluster, live_hourly: float | None) -> Budget:
     """A cap of `usd`, which counts at the live price where Google gives one."""
-    budget = Budget(usd=usd, shared=shared, live=(cluster.price, live_hourly) if live_hourly else None)
+    budget = Budget(usd=usd, live=(cluster.price, live_hourly) if live_hourly else None)
     hourly = budget.rate(cluster.price)
     if hourly is None:
         raise UsageError(f"--max-cost needs a price, and {cluster.accelerator} has none. Set hourlyRate in the stack.")

@@ -9,7 +9,7 @@ from launcher.cluster import Cluster, Lease, MachineState, Observed, ReleaseCaus
 from launcher.common import clock
 from launcher.common.records import encode
 from launcher.cost import ledger
-from launcher.cost.records import LIMIT_LAG, HostUptime, LedgerEntry, Release
+from launcher.cost.records import LIMIT_LAG, HostUptime, LedgerEntry, Release, ReleaseOrder
 from launcher.host.layout import LeaseKeys
 
 LIMITS = ("deadline", "budget", "idle")
@@ -148,3 +148,8 @@ def is_paused(bucket: Bucket, lease: Lease) -> bool:
 def unpause(bucket: Bucket, lease: Lease) -> None:
     if is_paused(bucket, lease):
         bucket.delete(LeaseKeys(lease.id).release)
+
+
+def order_release(bucket: Bucket, lease: Lease, now: float, cause: ReleaseCause) -> None:
+    """Mark a lease as having no use for machines. A queued run withdraws this; with none left, the lease ends."""
+    bucket.write(LeaseKeys(lease.id).order(cause), encode(ReleaseOrder(at=now)))

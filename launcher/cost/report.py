@@ -119,6 +119,7 @@ def run_cost(
         end=parts[-1].end if finished else None,
         time=_added_time([attempt.time for attempt in attempts]),
         attempts=tuple(attempts),
+        preemptions=history.preemptions,
     )
 
 

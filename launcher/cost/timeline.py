@@ -69,6 +69,10 @@ def periods(history: History, billed: Mapping[str, Sequence[Span]], curves: Curv
     found = []
     for submission, following in pairwise([*history.submissions, None]):
         assert submission
+        if submission.queued:  # it is dated by when it is due, or by when it left the queue
+            at = submission.finished.at if submission.finished else submission.spec.since
+            found.append(Period(submission.spec, None, at, at, ()))
+            continue
         spans = billed.get(submission.spec.cluster.lease.id, ())
         events = history.events[submission.number : following.number if following else None]
         resumed = [event.at for event in events if isinstance(event, Watching | Replacing)]

@@ -79,13 +79,14 @@ class AttemptCost(Bill, frozen=True, kw_only=True):
 class RunCost(Bill, frozen=True, kw_only=True):
     run: str
     stack: str  # the last one that the run used
-    state: str  # a verdict, or starting, running, stopping or recovering
+    state: str  # a verdict, or queued, starting, running, stopping or recovering
     detail: str
     commit: str
     start: float
     end: float | None
     time: TimeSplit
     attempts: tuple[AttemptCost, ...]
+    preemptions: int = 0
 
 
 class CostReport(Value, frozen=True, kw_only=True):
@@ -99,6 +100,8 @@ class CostReport(Value, frozen=True, kw_only=True):
     stacks: tuple[StackCost, ...]
     runs: tuple[RunCost, ...]
     notes: tuple[str, ...] = ()
+    watcher_hours: float = 0.0  # of the cloud watcher, which is in no other figure here
+    watcher_usd: float = 0.0
 
 
 class Moment(Value, frozen=True, kw_only=True):

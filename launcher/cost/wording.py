@@ -1,8 +1,6 @@
 """Figures of the reports in words, the same in a terminal and on a page."""
 
-from datetime import datetime
-
-from launcher.common.units import dollars, duration, instant
+from launcher.common.units import dollars, duration, instant, minute
 from launcher.cost.types import ACTIVITIES, AttemptCost, Bill, CostReport, RunReport, TimeSplit
 
 ATTEMPT_COLUMNS = ("Attempt", "Machines", "Started", "Duration", "Steps", "Loss", "Goodput", "Cost", "Verdict")
@@ -16,10 +14,6 @@ def amount(bill: Bill) -> str:
 
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
-
-
-def minute(at: float) -> str:
-    return datetime.fromtimestamp(at).strftime("%Y-%m-%d %H:%M")
 
 
 def _steps(attempt: AttemptCost) -> str:
@@ -70,6 +64,10 @@ def saving(bill: Bill) -> str:
 def caveats(report: CostReport) -> list[str]:
     prices = f"list prices of {', '.join(report.price_dates)}" if report.price_dates else "the stacks' hourlyRate"
     lines = [f"An estimate for the machines alone, at {prices}. Disks, storage and network are not in it."]
+    if report.watcher_hours:
+        lines.append(
+            f"The cloud watcher adds {dollars(report.watcher_usd)}, for {duration(report.watcher_hours * 3600)}."
+        )
     if report.total.upper_bound:
         lines.append('"At most" is an upper bound: nobody saw when those machines stopped billing.')
     if report.total.usd is None:

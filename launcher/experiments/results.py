@@ -6,7 +6,7 @@ from launcher.common.records import Value
 class TrialResult(Value, frozen=True, kw_only=True):
     run: str
     parameters: dict[str, str]
-    state: str  # a verdict, or not started
+    state: str  # a verdict, not started, or for a sweep that is left to go on, queued
     detail: str
     step: int | None
     loss: str | None  # the last that the job printed; text, since it may be nan
@@ -18,7 +18,7 @@ class TrialResult(Value, frozen=True, kw_only=True):
 class SweepResult(Value, frozen=True, kw_only=True):
     name: str
     ok: bool  # every run succeeded, and lost no file
-    total_usd: float | None  # of the copies, from creation to teardown
+    total_usd: float | None  # of the copies, from creation to teardown; in place, of the runs
     runs: tuple[TrialResult, ...]
 
 

@@ -40,14 +40,16 @@ class SweepPlan:
     name: str
     stack: PulumiStack
     settings: dict[str, Any]  # of each copy
-    suffixes: tuple[str, ...]  # of the copies' names
+    suffixes: tuple[str, ...]  # of the copies' names; none where the stack itself is used
     trials: tuple[Trial, ...]
     price: Price  # of one copy
     budget: float | None
+    detach: bool
 
     def price_lines(self) -> list[str]:
-        runs, copies, hourly = len(self.trials), len(self.suffixes), self.price.hourly
-        what = f"{counted(runs, 'run')} on {counted(copies, 'copy', 'copies')} of {self.stack.name}"
+        runs, copies, hourly = len(self.trials), len(self.suffixes) or 1, self.price.hourly
+        where = f"{counted(copies, 'copy', 'copies')} of " if self.suffixes else ""
+        what = f"{counted(runs, 'run')} on {where}{self.stack.name}"
         each = f" ({units.dollars(hourly)} each)" if hourly and copies > 1 else ""
         lines = [f"{what}: {units.per_hour(hourly and hourly * copies)} in all{each}."]
         if self.budget:
@@ -63,25 +65,36 @@ class SweepPlan:
         sources = self.trials[0].plan.sources
         assert sources
         planned = [f"sync {files_of_size(len(sources.tree.entries), sources.tree.size)} once, for all runs"]
-        planned.append(f"create the stacks {', '.join(f'{self.stack.name}-{suffix}' for suffix in self.suffixes)}")
+        if self.suffixes:
+            planned.append(f"create the stacks {', '.join(f'{self.stack.name}-{suffix}' for suffix in self.suffixes)}")
         for trial in self.trials:
             words, variables = trial.plan.command, parameters.environment(trial.parameters)
             shown = [f"{name}={shlex.quote(value)}" for name, value in variables.items() if name in " ".join(words)]
             line = "; ".join([*shown, command_line(words)])
-            planned.append(f"start run {trial.plan.run} on a free copy: {line}")
-        return [*planned, "destroy each copy as soon as no run is left for it"]
+            planned.append(f"start run {trial.plan.run} {'on a free copy' if self.suffixes else 'in its turn'}: {line}")
+        return planned + ["destroy each copy as soon as no run is left for it"] * bool(self.suffixes)
 
 
-def plan(stack: PulumiStack, sets: Sequence[Parameters], copies: int, options: Options) -> SweepPlan:
+def plan(
+    stack: PulumiStack,
+    sets: Sequence[Parameters],
+    copies: int,
+    options: Options,
+    in_place: bool = False,
+    detach: bool = False,
+) -> SweepPlan:
     """`options.name` begins the runs' names, and `options.max_cost` is for all of them together."""
     if not 1 <= copies <= MOST_COPIES:
         raise UsageError(f"--copies takes a number from 1 to {MOST_COPIES}.")
-    settings = settings_for(stack, stack.settings(), {})
-    price, tag = compute_config(stack, settings).price(), os.urandom(2).hex()
-    suffixes = tuple(f"s{tag}-{number + 1}" for number in range(min(copies, len(sets))))
-    check_stack_name(f"{stack.name}-{suffixes[-1]}")
+    if in_place and copies > 1:
+        raise UsageError("--in-place uses the stack itself, and makes no copies. Leave one of the two out.")
+    settings, tag = {} if in_place else settings_for(stack, stack.settings(), {}), os.urandom(2).hex()
+    price = stack.cluster().price if in_place else compute_config(stack, settings).price()
+    suffixes = tuple(f"s{tag}-{number + 1}" for number in range(0 if in_place else min(copies, len(sets))))
+    for suffix in suffixes:
+        check_stack_name(f"{stack.name}-{suffix}")
     name = options.name or time.strftime("sweep-%Y%m%d-") + tag
-    base = launch_plan.plan(stack, msgspec.structs.replace(options, name=None, up=True))
+    base = launch_plan.plan(stack, msgspec.structs.replace(options, name=None, up=not in_place, queue=True))
     if base.options.max_cost and price.for_budget is None:
         raise UsageError(f"--max-cost needs a price, and {stack.name} has none. Set hourlyRate in the stack.")
     words = _with_overrides(base, list(sets[0]))
@@ -90,7 +103,7 @@ def plan(stack: PulumiStack, sets: Sequence[Parameters], copies: int, options: O
     trials = tuple(_trial(base, f"{name}-{n:0{width}}", words, each) for n, each in enumerate(sets, 1))
     if taken := {trial.plan.run for trial in trials} & set(run_names(open_bucket(stack.bucket_url()))):
         raise UsageError(f"There is already a run {min(taken)}. Choose another --name.")
-    return SweepPlan(name, stack, settings, suffixes, trials, price, base.options.max_cost)
+    return SweepPlan(name, stack, settings, suffixes, trials, price, base.options.max_cost, detach)
 
 
 def _with_overrides(base: LaunchPlan, names: Sequence[str]) -> tuple[str, ...]:
@@ -106,4 +119,4 @@ def _trial(base: LaunchPlan, run: str, words: Sequence[str], chosen: Mapping[str
     env = {name: parameters.fill(value, chosen) for name, value in base.options.env.items()}
     command = parameters.command(words, chosen)
     options = msgspec.structs.replace(base.options, name=run, command=command, env=env | parameters.environment(chosen))
-    return Trial(dict(chosen), replace(base, run=run, command=command, options=check(options), shared_budget=True))
+    return Trial(dict(chosen), replace(base, run=run, command=command, options=check(options)))

@@ -1,7 +1,7 @@
-"""One run of a sweep, in a process of its own.
+"""The watcher of one of a sweep's stacks, in a process of its own.
 
 A thread could not be interrupted while it waits for machines. A process also outlives a sweep that is killed: it sees
-its run through, then tears its copy down.
+the runs through, then removes its copy of the stack.
 """
 
 import json
@@ -12,37 +12,38 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import suppress
-from dataclasses import replace
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 
-import msgspec
-
-from launcher.bucket import open_bucket
-from launcher.cluster import MachineState
-from launcher.common import clock
-from launcher.common.errors import LauncherError, StackNotUp
+from launcher.cloud_watcher.serve import QueueWatcher
+from launcher.common.errors import LauncherError, Unavailable
 from launcher.common.progress import log
-from launcher.cost import ledger
 from launcher.experiments.copies import forget
-from launcher.machines import machines_of
+from launcher.history.journal import Journal
+from launcher.history.queue import Entry, RunQueue
+from launcher.machines import lifecycle
 from launcher.pulumi.stack import PulumiStack
+from launcher.runs import notify
+from launcher.runs.driver import StackDriver
 from launcher.stacks.down import take_down
-from launcher.train import start
-from launcher.train.plan import LaunchPlan
+
+PAUSE = 3.0  # seconds, while another entry has the stack or the bucket gives no answer
 
 
 class Worker:
     """The sweep's handle on one. It has its own session, so that Ctrl-C reaches the sweep alone."""
 
-    def __init__(self, plan: LaunchPlan) -> None:
-        self.run, self.error = plan.run, ""
+    def __init__(self, stack: PulumiStack, entry: str, is_copy: bool) -> None:
+        self.name = stack.name
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
         )
-        self.listener = threading.Thread(target=self._converse, args=[pickle.dumps((os.getpid(), plan))], daemon=True)
+        order = pickle.dumps((os.getpid(), stack, entry, is_copy))
+        self.listener = threading.Thread(target=self._converse, args=[order], daemon=True)
         self.listener.start()
 
     def _converse(self, order: bytes) -> None:
@@ -51,17 +52,16 @@ class Worker:
             stdin.write(order)
         with self.process.stdout as lines:
             for level, text in map(json.loads, lines):
-                if level == logging.ERROR:
-                    self.error = text
-                log.log(min(level, logging.WARNING), "[%s] %s", self.run, text)
+                log.log(level, "[%s] %s", self.name, text)
         self.process.wait()
 
     @property
     def done(self) -> bool:
         return not self.listener.is_alive()
 
-    def interrupt(self) -> None:
+    def end(self) -> None:
         self.process.terminate()
+        self.listener.join()
 
 
 class _ToSweep(logging.Handler):
@@ -71,37 +71,47 @@ class _ToSweep(logging.Handler):
                 os.write(1, json.dumps([record.levelno, record.getMessage()]).encode() + b"\n")
 
 
-def _is_ready(stack: PulumiStack) -> bool:
-    try:
-        cluster = stack.cluster()
-    except StackNotUp:
-        return False
-    released = ledger.earliest_release(open_bucket(cluster.store), cluster.lease, clock.now())
-    return not released and machines_of(cluster).observe().state is MachineState.READY
+def work(queue: RunQueue, name: str) -> None:
+    """Watch the runs of one entry until it has left the queue. Other entries are their own watchers' business."""
 
+    @contextmanager
+    def open_driver(entry: Entry, journal: Journal | None) -> Iterator[StackDriver | None]:
+        is_ours = (journal.history.submission.opened.entry if journal else entry.name) == name
+        cluster = lifecycle.published(queue.data.url, queue.owner) if is_ours else None
+        with closing(StackDriver(cluster, current=True)) if cluster else nullcontext() as driver:
+            yield driver
 
-def _work(plan: LaunchPlan) -> None:
-    options = msgspec.structs.replace(plan.options, up=not _is_ready(plan.stack))
-    with start.start(replace(plan, options=options)) as session:
-        session.watcher.watch()
+    def has_entry(entries: list[Entry]) -> bool:
+        return any(entry.name == name for entry in entries)
+
+    while True:
+        try:
+            QueueWatcher(queue, open_driver, os.uname().nodename, has_entry).serve()
+            if not (has_entry(queue.entries()) and lifecycle.published(queue.data.url, queue.owner)):
+                return
+        except Unavailable as error:
+            log.warning("%s The runs go on meanwhile.", error)
+        time.sleep(PAUSE)
 
 
 def main() -> None:
     log.setLevel(logging.INFO)
     log.handlers = [_ToSweep()]
-    sweep, plan = pickle.load(sys.stdin.buffer)
+    sweep, stack, entry, is_copy = pickle.load(sys.stdin.buffer)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _work(plan)
+        work(RunQueue.of(stack.bucket_url(), stack.owner), entry)
     except KeyboardInterrupt:
-        pass
+        return
     except (LauncherError, OSError) as error:
-        log.error("%s", error)
+        log.warning("%s", error)
+        return
     finally:
         signal.signal(signal.SIGTERM, lambda *_: None)
-        if os.getppid() != sweep:
-            take_down(plan.stack)
-            forget(plan.stack)
+        notify.flush()
+    if is_copy and os.getppid() != sweep:
+        take_down(stack)
+        forget(stack)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ SERVICES = tuple(
         "compute",
         "iam",
         "iap",
+        "run",
         "secretmanager",
         "storage",
         "tpu",
@@ -47,6 +48,7 @@ PERMISSIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "roles/tpu.viewer": ("tpu.nodes.list",),
         **_LIMITS,
     },
+    "watcher": {"roles/run.developer": ("run.jobs.create", "run.jobs.delete")},
     "iap": {"roles/iap.tunnelResourceAccessor": ("iap.tunnelInstances.accessViaIAP",)},
     "base": {
         "roles/serviceusage.serviceUsageAdmin": ("serviceusage.services.enable",),

@@ -45,7 +45,6 @@ class Policy(Value, frozen=True, kw_only=True):
 class Budget(Value, frozen=True, kw_only=True):
     usd: float
     live: tuple[Price, float] | None = None  # a listed price, and what it really was per hour at the start
-    shared: bool = False  # a sweep's share: the cloud goes on holding the machines to it once the run has ended
 
     def rate(self, price: Price) -> float | None:
         return self.live[1] if self.live and self.live[0] == price else price.for_budget
@@ -69,6 +68,7 @@ class Spec(Value, frozen=True, kw_only=True):
     down: bool = False
     collect: tuple[str, ...] = ()
     notify: tuple[str, ...] = ()  # names of variables or secrets
+    sweep: str = ""  # the name of the sweep that it is part of
     commit: str = ""  # git's, with -dirty after it where the tree differed
     started_by: str = ""  # user@computer
     project: str = ""  # the project's root folder on that computer
@@ -80,9 +80,15 @@ class _Event(Record, frozen=True, kw_only=True, tag=str.lower):
 
 
 class Opened(_Event, frozen=True, kw_only=True):
-    """The first event, and the first of each `train --resume`."""
+    """The first event, and the first of each `train --resume`.
+
+    A queued run is opened again when its turn comes, with the machines and the time that it then has.
+    """
 
     spec: Spec
+    entry: str = ""  # its name in the stack's queue
+    owners: tuple[str, ...] = ()  # for a run that was queued: the stacks in whose queues it waited
+    queued: bool = False  # it has yet to get its turn, and `spec.since` is the earliest time for that
 
 
 class Watching(_Event, frozen=True, kw_only=True):
@@ -135,7 +141,7 @@ class Ended(_Event, frozen=True, kw_only=True):
 
 
 class Provisioned(_Event, frozen=True, kw_only=True):
-    """The stack that was brought up for the run has its machines."""
+    """The stack that was brought up for the run has its machines, or a queued run has taken the stack over."""
 
 
 class Replacing(_Event, frozen=True, kw_only=True):
@@ -200,6 +206,9 @@ class Cancel(Record, frozen=True, kw_only=True):
     def detail(self) -> str:
         """For the run's verdict."""
         return f"{self.by} ended it with {self.how}" if self.by else "it was killed"
+
+
+CLOUD_WATCHER, BACKGROUND_WATCHER = "the cloud watcher", "the background watcher"  # in place of a computer's name
 
 
 class Beat(Record, frozen=True, kw_only=True):

@@ -62,16 +62,19 @@ def run_names(bucket: Bucket) -> list[str]:
     return [item.key[len(RunKeys.SUMMARIES) : -len(".json")] for item in bucket.items(RunKeys.SUMMARIES)]
 
 
+def summarised(bucket: Bucket) -> list[History]:
+    """Every run in the bucket, as of when it last opened or closed. It takes one request."""
+    return [History(summary.events) for summary in bucket.load_all(bucket.items(RunKeys.SUMMARIES), Summary)]
+
+
 def histories(bucket: Bucket) -> list[History]:
-    """Every run in the bucket, oldest first, with one request for all that have closed."""
-    found = []
-    for summary in bucket.load_all(bucket.items(RunKeys.SUMMARIES), Summary):
-        history = History(summary.events)
-        if not history.submission.closed:
+    """Every run in the bucket, oldest first. Only those that are under way cost a request each."""
+    found = summarised(bucket)
+    for history in found:
+        if not (history.submission.closed or history.submission.queued):
             journal = Journal(bucket, history.spec.run)
             journal.history = history
             journal.refresh()
-        found.append(history)
     return sorted(found, key=lambda history: history.submission.opened.at)
 
 
@@ -88,10 +91,10 @@ def latest_run(bucket: Bucket, owner: str) -> str | None:
 
 
 def _if_holds(bucket: Bucket, run: str | None, owner: str) -> Journal | None:
-    submissions = (journal := Journal(bucket, run)).refresh().submissions if run else []
-    return (
-        journal if submissions and not submissions[-1].closed and submissions[-1].spec.cluster.owner == owner else None
-    )
+    if run is None or not (journal := Journal(bucket, run)).refresh().events:
+        return None
+    submission = journal.history.submission
+    return journal if submission.spec.cluster.owner == owner and not (submission.closed or submission.queued) else None
 
 
 def holding(bucket: Bucket, owner: str) -> Journal | None:

@@ -41,7 +41,8 @@ class Submission:
 
     spec: Spec
     opened: Opened
-    number: int  # of the Opened event
+    number: int  # of its first Opened event
+    spec_event: int  # the number of its latest one, where hosts read the spec
     attempts: list[Attempt] = field(default_factory=list)
     provisioned: bool = False
     preemptions: int = 0
@@ -59,9 +60,32 @@ class Submission:
         return self.attempts[-1] if self.attempts and not self.attempts[-1].ended else None
 
     @property
+    def queued(self) -> bool:
+        """Whether it has never had its turn. It then has no machines, and no part in what they cost."""
+        return self.opened.queued
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.queued and not self.finished
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether `train` has done its part: the job has started, or the run is in the queue's care."""
+        return bool(self.attempts) or (self.is_from_queue and not self.finished)
+
+    @property
+    def is_from_queue(self) -> bool:
+        return bool(self.opened.owners)
+
+    @property
     def awaits_up(self) -> bool:
-        """Whether the stack is yet to be brought up for this run."""
-        return self.spec.up and not self.provisioned
+        """Whether the stack is yet to be brought up for this run, or taken over by it."""
+        return (self.spec.up or self.is_from_queue) and not (self.provisioned or self.queued)
+
+    @property
+    def needs_first_machines(self) -> bool:
+        """Whether it came from the queue, and no machines have yet been made or used for it."""
+        return self.is_from_queue and not (self.attempts or self.replaced)
 
     @property
     def last_end(self) -> Ended | None:
@@ -94,6 +118,10 @@ class History:
         return self.submission.spec
 
     @property
+    def preemptions(self) -> int:
+        return sum(submission.preemptions for submission in self.submissions)
+
+    @property
     def is_name_free(self) -> bool:
         """A run that closed without ever starting leaves its name to the next try."""
         return not self.events or bool(self.submission.closed and not self.attempts)
@@ -104,6 +132,8 @@ class History:
         submission = self.submission
         if submission.finished:
             return submission.finished.verdict.value
+        if submission.queued:
+            return "queued"
         if submission.live:
             return "stopping" if submission.live.stopping else "running"
         return "recovering" if submission.attempts else "starting"
@@ -111,7 +141,9 @@ class History:
     def add(self, event: Event) -> None:
         self.watcher = event.by or self.watcher
         if isinstance(event, Opened):
-            self.submissions.append(Submission(event.spec, event, len(self.events)))
+            goes_on = self.submissions and self.submission.is_from_queue and not self.submission.finished
+            first = self.submissions.pop().number if goes_on else len(self.events)
+            self.submissions.append(Submission(event.spec, event, first, len(self.events)))
         self.events.append(event)
         submission = self.submission
         match event:
@@ -133,6 +165,7 @@ class History:
                 submission.preemptions += submission.loss_counted
             case Provisioned():
                 submission.provisioned, submission.postponed = True, []
+                submission.loss_counted = submission.is_from_queue  # it did not lose machines that it never had
             case Replacing():
                 if not submission.loss_counted and event.discard and submission.replaced and submission.aborts:
                     submission.bad_replacements += 1

@@ -45,6 +45,7 @@ class LeaseKeys:
         self.root = f"leases/{lease}/"
         self.uptimes = self.root + "lives/"  # a record for each boot of a TPU's first two hosts, rewritten while up
         self.release = self.root + "release.json"
+        self.down = self.root + "down"  # exists once a run with --down has left the teardown to the runs after it
 
     def order(self, cause: str) -> str:
         """`cause` is budget or idle."""
@@ -60,6 +61,7 @@ class RunKeys:
         self.checkpoints = self.root + "checkpoints/"
         self.watched = self.root + "watched.json"
         self.watchers = self.root + "watchers/"  # the heartbeat of each watcher that acts
+        self.watcher_logs = self.root + "watcher-logs/"  # one for each start of the cloud watcher
         self.cancel = self.root + "cancel.json"
         self.summary = f"{self.SUMMARIES}{run}.json"
 

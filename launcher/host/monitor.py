@@ -179,9 +179,9 @@ class JobMonitor:
             supervisor.state = "exited"
             with suppress(OSError):
                 self._send_status()
+            with suppress(OSError):
+                self._ask_for_release()  # before a watcher can see the exit, and withdraw this for the next run
             supervisor.write_status()
-        with suppress(OSError):
-            self._ask_for_release()
 
     def keep_trying(self) -> None:
         """Files that are not in the bucket keep the machines from being released as idle, so never give up on them."""

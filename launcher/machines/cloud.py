@@ -8,7 +8,7 @@ from launcher.base_output import Base
 from launcher.bucket import open_bucket
 from launcher.cluster import Cluster, MachineState, Observed
 from launcher.common import clock, naming
-from launcher.common.errors import LauncherError, Unavailable, bookkeeping
+from launcher.common.errors import LauncherError, Released, Unavailable, bookkeeping
 from launcher.common.progress import log
 from launcher.cost import metering
 from launcher.google import api
@@ -36,6 +36,7 @@ class ReleaseCall(NamedTuple):
     zone_url: str
     targets: list[str]
     permission: str  # that those requests need
+    resources: list[str]  # after a zone's URL, as the targets are; each is missing or TERMINATED once it is released
 
 
 class CloudMachines(Machines):
@@ -93,6 +94,10 @@ class CloudMachines(Machines):
     def limits_failure(self) -> str | None:
         return limit_checks.failure(self.cluster)
 
+    def hurry_check(self) -> None:
+        with api.calling("run the check of the stack's limits"):
+            api.send("POST", "cloudscheduler", f"{self.stored_requests().limit_jobs[0]}:run", {})
+
     def find(self, zones: Sequence[str] = ()) -> list[Found]:
         """The stack's resources everywhere. Only its own zone and `zones` must answer."""
         return inventory.find_near(self.cluster.project, self.cluster.owner, [self.cluster.zone, *zones])
@@ -146,6 +151,10 @@ class CloudMachines(Machines):
     def create_from(self, stored: Requests, request: Request, guard: Guard) -> None:
         """Make the machines in one zone, with this computer's key added to those of the last `up`."""
         guard.check()
+        if not all(api.look_up("cloudscheduler", job) for job in stored.limit_jobs[:1]):
+            raise Released(
+                f"The check of the limits of {self.cluster.stack} has ended, so its machines are not brought back."
+            )
         guard.announce(request.cluster)
         keys = endpoints.with_key(stored.metadata["ssh-keys"], request.cluster.user, public_key())
         cloud_machines(request.cluster).create(request.body, stored.metadata | {"ssh-keys": keys})

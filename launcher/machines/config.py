@@ -15,7 +15,7 @@ from launcher.machines.settings import Settings, refuse
 
 LONGEST_LEASE = 120 * 24  # hours; Compute Engine's bound on a termination time
 
-_EVERY = ("accelerator", "spot", "maxHours", "idleMinutes", "hourlyRate")
+_EVERY = ("accelerator", "spot", "maxHours", "idleMinutes", "hourlyRate", "watcher")
 _CLOUD = (*_EVERY, "zones", "reserved", "disk", "mountBucket", "externalIps", "base", "allowCrossRegion")
 KEYS = {
     "local": (*_EVERY, "hosts"),
@@ -48,6 +48,7 @@ class ComputeConfig(Value, frozen=True, kw_only=True):
     max_hours: float | None = None
     idle_minutes: float | None = None  # with the default applied; None is off
     hourly_rate: float | None = None
+    watcher: bool = True
     warnings: tuple[str, ...] = ()
 
     @property
@@ -139,6 +140,7 @@ def _compute(settings: Settings) -> ComputeConfig:
         max_hours=settings.number("maxHours", 0.0001, LONGEST_LEASE),
         idle_minutes=idle or None,
         hourly_rate=hourly_rate,
+        watcher=settings.flag("watcher", True),
         warnings=tuple(warnings),
     )
 

@@ -4,8 +4,9 @@ Addresses and keys are kept between commands. That is safe without asking the cl
 machine whose key was pinned can complete a handshake, and any failure sends us back to the API.
 """
 
+import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from launcher.ssh.identity import public_key
 from launcher.ssh.link import Link
 
 BOOT_TIMEOUT = 120.0  # seconds for a cloud host's sshd, or a new key, to arrive
+INSIDE_VARIABLE = "LAUNCHER_INSIDE_NETWORK"  # set for the cloud watcher, which uses hosts' internal addresses
 
 
 class Pins(Value, frozen=True, kw_only=True):
@@ -66,9 +68,16 @@ def fresh_pins(cluster: Cluster) -> Pins:
     return pins
 
 
+def _as_reached(hosts: Sequence[Host]) -> tuple[Host, ...]:
+    if os.environ.get(INSIDE_VARIABLE):
+        return tuple(msgspec.structs.replace(host, address=host.internal_address) for host in hosts)
+    return tuple(hosts)
+
+
 def fleet_from(cluster: Cluster, pins: Pins) -> Fleet:
-    proxies = None if cluster.external_ips else machines_of(cluster).proxy_commands(pins.hosts)
-    return Fleet(pins.hosts, cluster.user, pins.keys, proxies, cluster.store, backs_off=traits_of(cluster).is_cloud)
+    is_direct = cluster.external_ips or os.environ.get(INSIDE_VARIABLE)
+    hosts, proxies = _as_reached(pins.hosts), None if is_direct else machines_of(cluster).proxy_commands(pins.hosts)
+    return Fleet(hosts, cluster.user, pins.keys, proxies, cluster.store, backs_off=traits_of(cluster).is_cloud)
 
 
 def let_in(cluster: Cluster) -> None:
@@ -103,7 +112,7 @@ def connect[T](
                     time.sleep(3 if traits_of(cluster).is_cloud else 0.5)
             latest = fresh_pins(cluster)
             give_up = give_up or time.monotonic() + timeout  # from here, as new hosts take a while to publish keys
-            if fleet is None or latest != pins or fleet.hosts != latest.hosts:
+            if fleet is None or latest != pins or fleet.hosts != _as_reached(latest.hosts):
                 if fleet:
                     fleet.close()
                 pins, fleet, outcomes = latest, fleet_from(cluster, latest), {}

@@ -6,7 +6,8 @@ from launcher.cluster import Host
 def host(index: int, name: str, internal: str, external: str | None) -> Host:
     """Without an external address a host is reached through IAP. Only a stand-in cloud's addresses carry a port."""
     address, _, port = (external or internal).partition(":")
-    return Host(index=index, name=name, address=address, internal_address=internal, port=int(port or 22))
+    inside = internal.partition(":")[0]
+    return Host(index=index, name=name, address=address, internal_address=inside, port=int(port or 22))
 
 
 def with_key(ssh_keys: str, user: str, public_key: str) -> str:

@@ -60,7 +60,7 @@ class Machines(ABC):
 
     @abstractmethod
     def discard(self) -> None:
-        """Give up on machines that are dead though the cloud calls them ready, so that `replace` brings them back."""
+        """Give up machines that are broken or not needed for now, in such a way that `replace` brings them back."""
 
     @abstractmethod
     def delete(self) -> None:
@@ -92,6 +92,9 @@ class Machines(ABC):
     def limits_failure(self) -> str | None:
         """Why the stack's limits are not being carried out, and the remedy. None if nothing shows a fault."""
         return None
+
+    def hurry_check(self) -> None:  # noqa: B027
+        """Have the limits and the queue checked now, where that is otherwise done once a minute."""
 
     def preemptible_hosts(self) -> list[int]:
         """The running hosts that `preempt` can take."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from launcher.bucket import open_bucket
-from launcher.cluster import Cluster, MachineState, Observed
+from launcher.cluster import Cluster, MachineState, Observed, ReleaseCause
 from launcher.common import clock
 from launcher.common.errors import LauncherError, Released, Unavailable, bookkeeping
 from launcher.common.records import encode
@@ -57,15 +57,19 @@ def _refuse_if_released(cluster: Cluster) -> None:
 
 
 def replace_machines(
-    cluster: Cluster, discarding: bool = False, move: Move | None = None, check_turn: Callable[[], None] = lambda: None
+    cluster: Cluster,
+    discarding: bool = False,
+    move: Move | None = None,
+    check_turn: Callable[[], None] = lambda: None,
+    locate: Callable[[Cluster], Cluster] = current,
 ) -> Cluster:
     """Bring the lease's machines back after a preemption, as the last `up` asked for them. Safe to repeat.
 
     Discarding or moving machines that keep their disks stops them. Then only the ledger can tell that a stop was the
-    user's. `check_turn` raises once another watcher has taken the run over.
+    user's. `check_turn` raises once another watcher has taken the run over. `locate` tells where they are now.
     """
     _refuse_if_released(cluster)
-    cluster = current(cluster)
+    cluster = locate(cluster)
     machines = machines_of(cluster)
     observed = machines.observe()
     if observed.state is MachineState.UNKNOWN:
@@ -83,7 +87,7 @@ def replace_machines(
             # The zone is published first, so that other commands find the machines even if this watcher dies.
             cluster = machines.replace(Guard(check, announce=publish), move)
         except LauncherError:
-            update_ledger(current(cluster))
+            update_ledger(locate(cluster))
             _undo_if_destroyed(cluster)
             raise
         _undo_if_destroyed(cluster)
@@ -116,6 +120,16 @@ def stop_machines(cluster: Cluster) -> None:
     machines_of(cluster).stop()
     with bookkeeping("record what the machines cost"):
         metering.note(bucket, cluster, clock.now(), 0.0, "stop")
+
+
+def park_machines(cluster: Cluster, cause: ReleaseCause) -> None:
+    """Release the machines as the cloud does at a budget or the idle limit, which leaves the lease to a queued run."""
+    bucket = open_bucket(cluster.store)
+    update_ledger(cluster)
+    metering.order_release(bucket, cluster.lease, clock.now(), cause)
+    machines_of(cluster).discard()
+    with bookkeeping("record the end of billing"):
+        metering.close(bucket, cluster.stack, cluster.lease, clock.now(), cause, if_billing=True)
 
 
 def announce_destroy(cluster: Cluster) -> None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from launcher.base_output import Base
 from launcher.bucket import open_bucket
-from launcher.cluster import Cluster, Host, Lease, Price
+from launcher.cluster import CloudWatcher, Cluster, Host, Lease, Price
 from launcher.common import clock, naming
 from launcher.common.errors import LauncherError, Released
 from launcher.common.home import local_bucket, local_secrets
@@ -28,15 +28,21 @@ def _has_ended(lease: Lease, bucket: str, now: float) -> bool:
         return False
 
 
-def next_lease(earlier: Lease | None, bucket: str, max_hours: float | None, expected: Lease | None = None) -> Lease:
+def next_lease(
+    earlier: Lease | None,
+    bucket: str,
+    max_hours: float | None,
+    expected: Lease | None = None,
+    starts: float | None = None,
+) -> Lease:
     """The `earlier` lease if no limit or destroy has ended it, or else a new one. It must be any `expected` one."""
     open_bucket(bucket)  # from here on, the clock is that of the bucket's cloud
     now = clock.now()
     lease = earlier if earlier and not _has_ended(earlier, bucket, now) else None
     if expected and (lease.id != expected.id if lease else _has_ended(expected, bucket, now)):
         raise Released("The stack was released or updated since this command began. Try again.")
-    lease = lease or expected or Lease(id=f"{int(now):x}{os.urandom(2).hex()}", opened=now)
-    deadline = lease.opened + max_hours * 3600 if max_hours else None
+    lease = lease or expected or Lease(id=f"{int(now):x}{os.urandom(2).hex()}", opened=now, starts=starts)
+    deadline = (lease.starts or lease.opened) + max_hours * 3600 if max_hours else None
     if deadline is not None and deadline <= now:
         refuse(
             "maxHours",
@@ -53,12 +59,15 @@ def planned_cluster(
     if base:
         name, user = naming.machine_name(stack, owner), os.environ.get("LAUNCHER_SSH_USER") or naming.LOGIN
         bucket, secret_store, price = base.store, base.vault, config.price(zone)
+        job = f"projects/{base.project}/locations/{base.limits_region}/jobs/tpus-watcher-{owner}-{lease.id}"
+        watcher = CloudWatcher(job=job, notify_secret=base.notify_secret) if base.watcher_account else None
     else:
         from launcher.machines.local import pod, sshd
 
         name, user, rate = str(pod.pod_folder(stack, owner)), sshd.login(), config.hourly_rate or 0.0
         bucket, secret_store = local_bucket(), local_secrets()
         price = Price(hourly=rate, on_demand=rate, date=config.price().date, source="hourlyRate")
+        watcher = CloudWatcher(job="", notify_secret=f"{secret_store}-notify")
     hosts = (Host(index=i, name=naming.vm_name(name, i), address="", internal_address="") for i in range(config.hosts))
     return Cluster(
         stack=stack,
@@ -80,4 +89,5 @@ def planned_cluster(
         external_ips=config.external_ips,
         mount_bucket=config.mount_bucket is not False,
         idle_minutes=config.idle_minutes,
+        watcher=watcher if config.watcher else None,
     )

@@ -1,14 +1,12 @@
 """The requests that make a stack's machines, which `up` stores so that a watcher can make them again without Pulumi.
 
 They have a bucket of their own. Every job can write to the data bucket, and a watcher sends these with more rights
-than a job has. That bucket's name is worked out and never read from a record, for the same reason.
+than a job has.
 """
 
-import hashlib
 from typing import Any
 
-from launcher.bucket import open_bucket
-from launcher.bucket.base import Bucket
+from launcher.bucket import open_requests_bucket
 from launcher.cluster import Cluster
 from launcher.common.records import Record, Value, encode
 
@@ -21,30 +19,29 @@ class Request(Value, frozen=True, kw_only=True):
 class Requests(Record, frozen=True, kw_only=True):
     zones: tuple[Request, ...]  # in the order to try them
     metadata: dict[str, str]  # the same in every zone, and large, since it holds the startup script
-    limit_jobs: tuple[str, ...]  # the paths of the Cloud Scheduler jobs that hold the lease's limits
-
-
-def bucket_name(bucket: str) -> str:
-    """Of the bucket for requests that goes with the data bucket at the URL `bucket`."""
-    return f"tpus-requests-{hashlib.sha256(bucket.encode()).hexdigest()[:16]}"
-
-
-def _location(cluster: Cluster) -> tuple[Bucket, str]:
-    return open_bucket(f"gs://{bucket_name(cluster.store)}"), f"{cluster.owner}.json"
+    limit_jobs: tuple[str, ...]  # the paths of the Cloud Scheduler jobs that hold the lease's limits; first, the check
 
 
 def save(requests: Requests) -> None:
-    bucket, key = _location(requests.zones[0].cluster)
-    bucket.write(key, encode(requests))
+    cluster = requests.zones[0].cluster
+    open_requests_bucket(cluster.store).write(_key(cluster.owner), encode(requests))
+
+
+def latest(bucket_url: str, owner: str) -> Requests | None:
+    """Those of the stack's last `up`."""
+    return open_requests_bucket(bucket_url).load(_key(owner), Requests)
 
 
 def load(cluster: Cluster) -> Requests | None:
     """Those of the cluster's lease, if they have been stored."""
-    bucket, key = _location(cluster)
-    stored = bucket.load(key, Requests)
+    stored = latest(cluster.store, cluster.owner)
     return stored if stored and stored.zones[0].cluster.lease.id == cluster.lease.id else None
 
 
 def delete(requests: Requests) -> None:
-    bucket, key = _location(requests.zones[0].cluster)
-    bucket.delete(key)
+    cluster = requests.zones[0].cluster
+    open_requests_bucket(cluster.store).delete(_key(cluster.owner))
+
+
+def _key(owner: str) -> str:
+    return f"{owner}.json"

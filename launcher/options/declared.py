@@ -118,8 +118,11 @@ class TrainOptions(SweepOptions, total=False):
 
     resume: Annotated[str, Option("NAME", "Continue a run that has ended.")]
     up: Annotated[bool, Option("", "Create the machines first.", False)]
-    down: Annotated[bool, Option("", "Destroy the machines afterwards, however it ends.", False)]
-    start_at: Annotated[Time, Option("TIME", "Wait until 22:00, or a date and time.")]
+    down: Annotated[bool, Option("", "Destroy the machines once no run is left, however it ends.", False)]
+    queue: Annotated[
+        bool, Option("", "Record the run and return. It starts when its turn and the machines come.", False)
+    ]
+    start_at: Annotated[Time, Option("TIME", "Queue the run for 22:00, or a date and time.")]
 
 
 class _AllOptions(TrainOptions, total=False):

@@ -1,5 +1,6 @@
 """Where the user's project is, and where the Pulumi program and the stack files are in it."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Self
 
 from launcher.common.errors import UsageError
 from launcher.common.naming import NAME
+from launcher.google.access import PROJECT_VARIABLES
 from launcher.host.layout import HIDDEN_FOLDER
 
 SUBFOLDER = "tpu_stacks"  # holds our files in a project that has its own infra/, stacks/, training/ or Pulumi.yaml
@@ -14,6 +16,7 @@ OUTDATED = (
     "This project's infra/ is from an earlier release of tpu-stacks, and cannot run with this one. "
     "To replace it and keep the old copy, run: tpus init"
 )
+BUCKET_VARIABLE = "LAUNCHER_BUCKET"  # names a bucket with runs, on a computer that lacks the Pulumi state
 PACKAGE = b"pulumi_tpu_stacks"
 
 
@@ -61,6 +64,14 @@ class Project:
                 f"No {NAME} project in {start or Path.cwd()} or above it. In your project's folder, run: tpus init"
             )
         return project
+
+    @classmethod
+    def for_runs(cls, start: Path | None = None) -> Self:
+        """Runs are in the bucket, so where a variable leads to that, any folder does as the project."""
+        if cls.search(start) or not any(map(os.environ.get, (BUCKET_VARIABLE, *PROJECT_VARIABLES))):
+            return cls.find(start)
+        folder = (start or Path.cwd()).resolve()
+        return cls(folder, folder)
 
     @property
     def files_dir(self) -> Path:

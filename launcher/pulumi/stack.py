@@ -1,6 +1,7 @@
 """A Pulumi stack. The most frequent questions are answered from caches and the bucket, without starting Pulumi."""
 
 import json
+import os
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +13,10 @@ from launcher.common.errors import LauncherError, StackNotUp, Unavailable, Usage
 from launcher.common.home import cache, home, local_bucket
 from launcher.common.naming import NAME
 from launcher.common.progress import log
+from launcher.google.access import PROJECT_VARIABLES
 from launcher.host.files import write_atomically
 from launcher.machines import lifecycle
-from launcher.project.root import Project
+from launcher.project.root import BUCKET_VARIABLE, Project
 from launcher.pulumi import pointers, state_file
 from launcher.pulumi.backend import Backend, selected_stack
 from launcher.pulumi.stack_file import read_yaml, write_yaml
@@ -279,7 +281,10 @@ class PulumiStack:
 
 
 def bucket_urls(project: Project) -> list[str]:
-    """Every bucket that the project is known to have used. Only base stacks not yet seen here are asked of Pulumi."""
+    """Every bucket that the project is known to have used. Only base stacks not yet seen here are asked of Pulumi.
+
+    Where nothing on this computer names one, Google is asked.
+    """
     backend = Backend.of(project)
     for name in project.stack_names():
         stack = PulumiStack(project, name, backend)
@@ -290,4 +295,10 @@ def bucket_urls(project: Project) -> list[str]:
     urls = {pointer.store for pointer in pointers.known(backend)}
     if Path(local_bucket()).is_dir():
         urls.add(local_bucket())
+    if named := os.environ.get(BUCKET_VARIABLE, "").strip():
+        urls.add(f"gs://{named.removeprefix('gs://').rstrip('/')}")
+    if not urls and any(map(os.environ.get, PROJECT_VARIABLES)):
+        from launcher.google.buckets import data_buckets
+
+        return data_buckets()
     return sorted(urls)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.cluster import LEASE_VARIABLE, ZONE_VARIABLE
+from launcher.cluster import DEFER_VARIABLE, LEASE_VARIABLE, ZONE_VARIABLE
 from launcher.common.errors import UsageError
 from launcher.common.naming import NAME
 from launcher.common.progress import log
@@ -26,7 +26,7 @@ from launcher.pulumi.state import State, is_machine
 
 TEARDOWN_VARIABLE = "LAUNCHER_TEARDOWN"  # tells the stack's resources that the destroy is not a bare one
 # These steer the Pulumi program, so an update never inherits them from the user's shell.
-_PROGRAM_VARIABLES = (ZONE_VARIABLE, LEASE_VARIABLE)
+_PROGRAM_VARIABLES = (ZONE_VARIABLE, LEASE_VARIABLE, DEFER_VARIABLE)
 _PAST_TENSE = {
     "create": "created",
     "create-replacement": "created replacement",

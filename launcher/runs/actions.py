@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from launcher.cluster import ReleaseCause
+from launcher.cluster import Cluster, ReleaseCause
 from launcher.history.events import Verdict
 from launcher.history.status import HostView, StopCause
 
@@ -31,8 +31,16 @@ class EndAttempt:
 
 
 @dataclass(frozen=True)
+class Begin:
+    """Give a queued run its turn."""
+
+    cluster: Cluster  # the stack as it is now
+    share: float | None = None  # of a sweep's budget
+
+
+@dataclass(frozen=True)
 class Provision:
-    """Create the machines of a run that was started with --up."""
+    """Create the machines of a run that was started with --up, or take the stack over for one from the queue."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,7 @@ class FinishRun:
     code: int | None = None
     cause: ReleaseCause | None = None
     keep_machines: bool = False  # someone else has the stack, so not even --down releases them
+    lacks_machines: bool = False  # the cloud would not give any
 
 
 @dataclass(frozen=True)
@@ -60,4 +69,4 @@ class CloseRun:
     tear_down: bool = True  # False where someone else has already destroyed the machines
 
 
-Action = Wait | Stop | EndAttempt | Provision | Replace | Launch | FinishRun | CloseRun
+Action = Wait | Stop | EndAttempt | Begin | Provision | Replace | Launch | FinishRun | CloseRun

@@ -26,10 +26,12 @@ def message(history: History) -> Message | None:
     """What to say of the latest event, if anything."""
     event, submission, run = history.events[-1], history.submission, history.spec.run
     match event:
+        case events.Opened() if event.owners and not event.queued:
+            return Message(f"It is the turn of run {run}, on {event.spec.cluster.stack}.")
         case events.Started():
             hosts = f"{counted(event.hosts, 'host')} of {submission.spec.cluster.stack}"
             if event.attempt == 1:
-                return Message(f"Run {run} started on {hosts}.")
+                return Message(f"Run {run} started on {hosts}.", f"{run} started" if submission.is_from_queue else "")
             found = event.resumed_from or (event.resume_step is not None and f"step {event.resume_step}")
             origin = f"from {found}" if found else "with no complete checkpoint"
             return Message(f"Run {run} started again on {hosts}, {origin} (attempt {event.attempt}).", f"{run} resumed")
@@ -48,11 +50,8 @@ def message(history: History) -> Message | None:
             return Message(f"Attempt {submission.attempts[-1].number} of {run} {outcome(event.verdict, event.detail)}")
         case events.Postponed():
             first_error = event.cause == "error" and sum(each.cause == "error" for each in submission.postponed) == 1
-            title = (
-                f"{run} cannot {'release' if submission.finished else 'replace'} its machines yet"
-                if first_error
-                else ""
-            )
+            verb = "release" if submission.finished else "replace" if submission.attempts else "get"
+            title = f"{run} cannot {verb} its machines yet" if first_error else ""
             return Message(f"{event.reason}\nTrying again in {duration(event.until - event.at)}.", title)
         case events.Replacing() if event.discard and submission.aborts and not submission.postponed:
             return Message("No job can be started on these machines, so they are replaced.")
@@ -81,6 +80,8 @@ def intention(history: History, action: actions.Action) -> str:
             return f"stop the job on every host: {action.detail or action.cause}"
         case actions.EndAttempt() | actions.FinishRun():
             return f"record that run {run} {outcome(action.verdict, action.detail).rstrip('.')}, and go on from there"
+        case actions.Begin():
+            return f"give run {run} its turn on {action.cluster.stack}"
         case actions.Provision():
             return f"create the machines of {submission.spec.cluster.stack}, then start run {run}"
         case actions.Replace():

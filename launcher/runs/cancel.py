@@ -16,13 +16,15 @@ def steps(session: Session, grace: float) -> list[str]:
     submission = session.history.submission
     if submission.finished:
         return [f"do nothing: run {session.name} has ended ({submission.finished.verdict.value})"]
-    planned = [f"cancel run {session.name}, so that it is not recovered"]
+    result = "leaves the queue" if submission.queued else "is not recovered"
+    planned = [f"cancel run {session.name}, so that it {result}"]
     if submission.live:
         planned.append(
             f"send SIGTERM on all {submission.live.started.hosts} hosts, and SIGKILL after {duration(grace)}"
         )
     if submission.spec.down:
-        planned.append(f"destroy {submission.spec.cluster.stack}, as the run was started with --down")
+        stack = submission.spec.cluster.stack
+        planned.append(f"destroy {stack} once no other run needs it, as the run was started with --down")
     return planned
 
 

@@ -49,7 +49,10 @@ def settled(project: Project, bucket: Bucket, runs: Sequence[History]) -> list[H
         return journal.history
 
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        pending = [None if history.submission.finished else pool.submit(settle, history) for history in runs]
+        pending = [
+            None if history.submission.finished or history.submission.queued else pool.submit(settle, history)
+            for history in runs
+        ]
         return [future.result() if future else history for future, history in zip(pending, runs, strict=True)]
 
 

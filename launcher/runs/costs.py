@@ -8,7 +8,7 @@ from launcher.bucket import open_bucket
 from launcher.bucket.base import Bucket
 from launcher.common import clock
 from launcher.common.errors import StackNotUp, UsageError
-from launcher.cost import ledger
+from launcher.cost import ledger, watcher_time
 from launcher.cost import report as pricing
 from launcher.cost.records import LedgerEntry
 from launcher.cost.timeline import Curves
@@ -23,8 +23,20 @@ from launcher.runs import cost_audit
 def cost(project: Project, stack: str | None = None, since: float | None = None) -> CostReport:
     """One stack, or every stack in every bucket that the project has used."""
     buckets, name, owner = _scope(project, stack)
+    times = [each for bucket in buckets for each in watcher_time.read(bucket, owner)]
+    return replace(
+        cost_and_runs(project, buckets, name, owner, since)[0],
+        watcher_hours=sum(each.hours(since or 0) for each in times),
+        watcher_usd=sum(each.hours(since or 0) * each.hourly for each in times),
+    )
+
+
+def cost_and_runs(
+    project: Project, buckets: Sequence[Bucket], name: str = "", owner: str | None = None, since: float | None = None
+) -> tuple[CostReport, list[tuple[Bucket, History]]]:
+    """What the machines cost, and the runs that it was worked out from, oldest first, each with its bucket."""
     leases: dict[str, list[LedgerEntry]] = {}
-    runs: list[History] = []
+    runs: list[tuple[Bucket, History]] = []
     curves: dict[str, Curves] = {}
     notes: list[str] = []
     for bucket in buckets:
@@ -34,9 +46,10 @@ def cost(project: Project, stack: str | None = None, since: float | None = None)
         entries = ledger.read(bucket, name)
         leases |= audit.check(cost_audit.by_lease(entry for entry in entries if owner in (None, entry.owner)))
         curves |= cost_audit.curves(bucket, found)
-        runs += found
-    runs.sort(key=lambda history: history.submission.opened.at)
-    return replace(pricing.report(leases, runs, curves, clock.now(), since, owner), notes=tuple(notes))
+        runs += [(bucket, history) for history in found]
+    runs.sort(key=lambda run: run[1].submission.opened.at)
+    report = pricing.report(leases, [history for _, history in runs], curves, clock.now(), since, owner)
+    return replace(report, notes=tuple(notes)), runs
 
 
 def _is_wanted(history: History, owner: str | None, since: float | None) -> bool:

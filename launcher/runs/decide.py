@@ -13,7 +13,7 @@ from launcher.history.state import Attempt, Submission
 from launcher.history.status import HostView, StopCause, progress_host
 from launcher.host.limits import PEER_GRACE, SAVE_MARGIN, save_before
 from launcher.machines import traits_of
-from launcher.runs.actions import Action, CloseRun, EndAttempt, FinishRun, Launch, Provision, Replace, Stop, Wait
+from launcher.runs.actions import Action, Begin, CloseRun, EndAttempt, FinishRun, Launch, Provision, Replace, Stop, Wait
 from launcher.runs.host_health import describe_silence
 from launcher.runs.symptoms import TERMINATED, first_failure, silent_for, succeeded
 
@@ -83,6 +83,21 @@ class Observation:
     spent: float = 0.0  # as the budget counts it
     # Seconds since a write to the checkpoint folder. It is looked up only for a job that exited on SIGTERM.
     checkpoint_age: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place:
+    """Where a queued run stands."""
+
+    cancel: Cancel | None = None
+    dropped: str = ""  # why its turn can never come
+    turn: Begin | None = None  # set once it has come
+
+
+def in_queue(place: Place) -> Action:
+    if place.cancel or place.dropped:
+        return FinishRun(Verdict.CANCELLED, place.cancel.detail if place.cancel else place.dropped)
+    return place.turn or Wait()
 
 
 def decide(submission: Submission, seen: Observation, timeouts: Timeouts, now: float) -> Action:
@@ -292,14 +307,21 @@ def _between_attempts(submission: Submission, seen: Observation, timeouts: Timeo
     state, generation = seen.machines.state, seen.machines.generation
     if seen.cancel:
         return FinishRun(Verdict.CANCELLED, seen.cancel.detail)
-    if submission.awaits_up:  # bringing the stack up undoes a stop
-        return released(seen.release) if seen.release and seen.release != "stop" else Provision()
-    if seen.release or (state == MachineState.STOPPED and not submission.replacing):
+    if submission.awaits_up:
+        undone = ("budget", "idle") if submission.is_from_queue else ("stop",)
+        if seen.release and seen.release not in undone:
+            return released(seen.release)
+        return _pause_between_tries(submission, timeouts, now) or Provision()
+    # A limit has stopped these machines while the run was in the queue.
+    to_restart = state == MachineState.STOPPED and submission.needs_first_machines and _keeps_disks(submission)
+    if seen.release or (state == MachineState.STOPPED and not (submission.replacing or to_restart)):
         return released(seen.release or "stop")
     if wait := _unknown(seen):
         return wait
     if limit := _limit(submission, seen, now):
         return released(limit)
+    if to_restart and not submission.replacing:
+        return Replace(generation)
     if state in GONE or submission.replacing:
         if submission.preemptions + (not submission.loss_counted) > submission.spec.policy.preemptions:
             return FinishRun(Verdict.PREEMPTED, "the machines were preempted, and --max-preemptions is used up")
@@ -310,21 +332,30 @@ def _between_attempts(submission: Submission, seen: Observation, timeouts: Timeo
     return _after_false_starts(submission, generation, timeouts, now) if submission.aborts else Launch()
 
 
-def _replacement(submission: Submission, timeouts: Timeouts, now: float) -> Action:
+def _keeps_disks(submission: Submission) -> bool:
+    return traits_of(submission.spec.cluster).keeps_disk
+
+
+def _pause_between_tries(submission: Submission, timeouts: Timeouts, now: float) -> Wait | FinishRun | None:
     """Capacity and the end of an outage are waited for without limit. Errors are retried for a bounded time."""
-    discard, postponed = submission.replacing.discard if submission.replacing else "", submission.postponed
-    if not postponed:
-        return Replace(discard)
+    postponed = submission.postponed
     since_capacity = takewhile(lambda each: each.cause != "capacity", reversed(postponed))
     errors = [each for each in since_capacity if each.cause == "error"]  # the latest first
     if len(errors) > timeouts.retries and (lasted := errors[0].at - errors[-1].at) > timeouts.errors:
-        return FinishRun(
-            Verdict.FAILED, f"the machines could not be replaced in {duration(lasted)}: {errors[0].reason}"
-        )
-    if now < postponed[-1].until:
-        return Wait()
-    waited = postponed[-1].until - postponed[0].at
-    return Replace(discard, move=traits_of(submission.spec.cluster).keeps_disk and waited >= timeouts.restart)
+        return no_machines(submission, f" in {duration(lasted)}: {errors[0].reason}")
+    return Wait() if postponed and now < postponed[-1].until else None
+
+
+def no_machines(submission: Submission, reason: str) -> FinishRun:
+    verb = "created" if submission.awaits_up or submission.needs_first_machines else "replaced"
+    return FinishRun(Verdict.FAILED, f"the machines could not be {verb}{reason}", lacks_machines=True)
+
+
+def _replacement(submission: Submission, timeouts: Timeouts, now: float) -> Action:
+    discard, postponed = submission.replacing.discard if submission.replacing else "", submission.postponed
+    has_waited = bool(postponed) and postponed[-1].until - postponed[0].at >= timeouts.restart
+    pause = _pause_between_tries(submission, timeouts, now)
+    return pause or Replace(discard, move=has_waited and _keeps_disks(submission))
 
 
 def _after_false_starts(submission: Submission, generation: str, timeouts: Timeouts, now: float) -> Action:

@@ -3,20 +3,20 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import msgspec
 
 from launcher.bucket import open_bucket
 from launcher.cluster import Cluster, MachineState, Observed
-from launcher.common.errors import BrokenMachine, LauncherError, bookkeeping
+from launcher.common.errors import BrokenMachine, LauncherError
 from launcher.common.progress import log, phase
 from launcher.history.events import Spec
+from launcher.history.queue import RunQueue
 from launcher.history.status import Status, Stop
 from launcher.machines import connect, lifecycle, machines_of, traits_of
 from launcher.machines.interface import Move
 from launcher.project import packages
-from launcher.project.root import Project
-from launcher.pulumi.stack import PulumiStack
 from launcher.runs import notify
 from launcher.ssh.connection import KeyRefused, Unreachable, WrongHostKey
 from launcher.ssh.fleet import Fleet, FleetError, HostFailure
@@ -33,14 +33,13 @@ def _booted_badly(failure: HostFailure) -> bool:
 
 
 class StackDriver:
-    def __init__(
-        self, project: Project, cluster: Cluster, current: bool = False, up: Callable[[], Cluster] | None = None
-    ) -> None:
+    def __init__(self, cluster: Cluster, current: bool = False, up: Callable[[], Cluster] | None = None) -> None:
         """`current` says that `cluster` has just been read from its stack, and is not a run's copy.
 
         `up` brings the stack up with Pulumi. Only the `train --up` that recorded the run has it.
         """
-        self.project, self.cluster, self.bucket, self.up = project, cluster, open_bucket(cluster.store), up
+        self.cluster, self.bucket, self.up = cluster, open_bucket(cluster.store), up
+        self.after_destroy: Callable[[Cluster], None] = lambda _: None
         self.inspected: list[Answer] = []
         self.fleet: Fleet | None = None
         self.early: EarlyInspection | None = None
@@ -54,6 +53,10 @@ class StackDriver:
     @property
     def has_reached_hosts(self) -> bool:
         return bool(self.inspected)
+
+    @property
+    def queue(self) -> RunQueue:
+        return RunQueue.of(self.cluster.store, self.cluster.owner)
 
     def close(self) -> None:
         fleet, early, self.fleet, self.early = self.fleet, self.early, None, None
@@ -80,8 +83,21 @@ class StackDriver:
         outcomes = self.early.outcomes() if self.early else {}
         return bool(outcomes) and not any(isinstance(each, HostFailure) for each in outcomes.values())
 
+    def latest(self) -> Cluster | None:
+        return lifecycle.published(self.bucket.url, self.cluster.owner)
+
+    def _locate(self, cluster: Cluster) -> Cluster:
+        latest = self.latest()
+        return latest if latest and latest.lease.id == cluster.lease.id else cluster
+
+    def follow(self, cluster: Cluster) -> None:
+        if cluster.lease.id != self.cluster.lease.id:
+            self.close()
+            self.cluster, self.generation = cluster, ""
+            self.current = self.has_looked = self.superseded = self.admitted = False
+
     def _refresh(self) -> None:
-        published = lifecycle.published(self.bucket.url, self.cluster.owner)
+        published = self.latest()
         self.current = True
         if published and published.lease.id == self.cluster.lease.id:
             self.cluster = published
@@ -199,14 +215,17 @@ class StackDriver:
 
     def provision(self, check_turn: Callable[[], None]) -> None:
         """A watcher that has taken the run over sends the requests that the interrupted `up` stored."""
-        self.close()
-        self.cluster = self.up() if self.up else lifecycle.replace_machines(self.cluster, check_turn=check_turn)
+        if self.up:
+            self.close()
+            self.cluster = self.up()
+        else:
+            self.replace("", None, check_turn)
 
     def replace(self, discard: str, move: Move | None, check_turn: Callable[[], None]) -> None:
         self.close()
         if discard and (machines := machines_of(self.cluster)).observe().generation == discard:
             machines.discard()
-        self.cluster = lifecycle.replace_machines(self.cluster, bool(discard), move, check_turn)
+        self.cluster = lifecycle.replace_machines(self.cluster, bool(discard), move, check_turn, self._locate)
         self.generation = ""
 
     def stop_waiting(self) -> None:
@@ -220,23 +239,16 @@ class StackDriver:
             with phase(f"Deleting the machines of {name}"):
                 lifecycle.delete_machines(self.cluster)
             log.info("%s is down. No machine of it remains.", name)
-            if not self.project.has_own_program:
-                self._clear_pulumi_state()
-        elif machines.observe().billing:
+            self.after_destroy(self.cluster)
+        else:
             with phase(f"Stopping {name}"):
-                lifecycle.stop_machines(self.cluster)
+                lifecycle.park_machines(self.cluster, "budget")
             log.info("%s is stopped. Its disks still bill. Remove them with: tpus down -s %s", name, name)
 
-    def _clear_pulumi_state(self) -> None:
-        """Only tidying: nothing bills any more, and the next `up` is right whether or not this works."""
-        from launcher.pulumi.updates import Updates, applied_settings
-
-        with bookkeeping(f"clear Pulumi's state, which `tpus down -s {self.cluster.stack}` does"):
-            stack = PulumiStack(self.project, self.cluster.stack)
-            state = stack.state()
-            if state.lease and state.lease.id == self.cluster.lease.id:
-                with phase("Clearing Pulumi's state"):
-                    Updates(stack, applied_settings(stack, state), state.salt).destroy()
+    def park(self) -> None:
+        self.close()
+        with phase(f"Releasing the machines of {self.cluster.stack}"):
+            lifecycle.park_machines(self.cluster, "idle")
 
     def notify(self, spec: Spec, title: str, body: str) -> None:
-        notify.send(self.cluster.vault, spec.notify, f"tpu-stacks: {title}", body)
+        notify.send(spec.notify, partial(notify.look_up, self.cluster.vault), title, body)

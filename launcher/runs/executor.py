@@ -5,6 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
+
+from launcher.cluster import MachineState
 from launcher.common.errors import (
     BrokenMachine,
     InUse,
@@ -13,26 +16,28 @@ from launcher.common.errors import (
     Released,
     Unavailable,
     UsageError,
+    bookkeeping,
     is_permanent,
 )
+from launcher.common.naming import slug
 from launcher.common.progress import log, phase
 from launcher.common.records import encode
 from launcher.cost import budget
 from launcher.history import events
 from launcher.history.events import Verdict
 from launcher.history.journal import Journal, claim, holder
+from launcher.history.presence import BEAT_EVERY, Presence
 from launcher.history.state import History, Submission
 from launcher.history.status import Stop, progress_host
 from launcher.host.layout import LeaseKeys
 from launcher.host.limits import save_before
 from launcher.host.text import pack
 from launcher.machines.interface import Move
-from launcher.runs import actions, announce, decide
-from launcher.runs.actions import Action, CloseRun, EndAttempt, FinishRun, Launch, Provision, Replace
+from launcher.runs import actions, announce, decide, handover
+from launcher.runs.actions import Action, Begin, CloseRun, EndAttempt, FinishRun, Launch, Provision, Replace
 from launcher.runs.checkpoints import finding
 from launcher.runs.checkpoints.repair import repair
 from launcher.runs.observer import Observer
-from launcher.runs.presence import BEAT_EVERY, Presence
 from launcher.runs.symptoms import lost_files
 
 
@@ -73,6 +78,8 @@ class Executor:
                 self.stop_hosts(Stop(cause=cause, grace=grace))
             case EndAttempt():
                 self._end(action)
+            case Begin():
+                self._begin(action)
             case Provision():
                 self._provision()
             case Replace():
@@ -123,7 +130,7 @@ class Executor:
         )
 
     def _withdraw_release(self) -> None:
-        """Under --down, hosts that took a preemption for a crash have asked for their release."""
+        """Under --down, hosts ask for their release after a run, and after a preemption that they took for a crash."""
         self.bucket.delete(LeaseKeys(self.driver.cluster.lease.id).order("idle"))
 
     def _while_replacing(self) -> None:
@@ -138,9 +145,10 @@ class Executor:
         wait = decide.back_off(len(self.submission.postponed), self.timeouts)
         self.record(events.Postponed, reason=str(error), until=self.clock.now() + wait, cause=cause)
 
-    def _take_over(self) -> None:
+    def take_over(self) -> None:
         if self.journal.history.watcher != self.presence.id:
             self.record(events.Watching)
+        self.presence.enter(self.clock.now())
 
     def _check_turn(self) -> None:
         """A watcher that slept in the middle of a long action must not undo the work of one that took over."""
@@ -148,28 +156,48 @@ class Executor:
             raise Overtaken
 
     def _claim_stack(self) -> bool:
-        """False if another run has the stack, which ends this one."""
+        """False if another run has the stack. That ends this one, or sends it back to the queue."""
         cluster = self.driver.cluster
-        if other := claim(self.bucket, cluster.owner, self.journal.run):
+        other = claim(self.bucket, cluster.owner, self.journal.run)
+        if other and self.submission.is_from_queue and not self.submission.attempts:
+            self._open_again(self.submission.spec, queued=True)
+        elif other:
             self._finish(FinishRun(Verdict.FAILED, f"{cluster.stack} is busy with run {other}"))
         return not other
 
+    def _open_again(self, spec: events.Spec, queued: bool) -> None:
+        opened = self.submission.opened
+        self.record(events.Opened, spec=spec, entry=opened.entry, owners=opened.owners, queued=queued)
+
+    def _begin(self, begin: Begin) -> None:
+        """The run's time and its budget count from here."""
+        spec = self.submission.spec
+        cap = replace(spec.budget, usd=begin.share) if spec.budget and begin.share else spec.budget
+        self._open_again(replace(spec, cluster=begin.cluster, since=self.clock.now(), budget=cap), queued=False)
+
     def _provision(self) -> None:
-        """A first request is not repeated, as a replacement is: its user is there, and wants to hear of a refusal."""
-        self._take_over()
+        """A refusal ends the run only for `train` itself, whose user is there to hear of it."""
+        self.take_over()
         if not self._claim_stack():
             return
         self._schedule_budget_release()
+        if self.submission.is_from_queue:  # machines that it lacks are then made as after a preemption
+            self._withdraw_release()
+            self.record(events.Provisioned)
+            return
         try:
             with self.clock.every(BEAT_EVERY, self._while_replacing):
                 self.driver.provision(self._check_turn)
         except LauncherError as error:
+            is_final = is_permanent(error) or isinstance(error, Released)
             if cancel := self.observer.cancel(self.submission):
                 self._finish(FinishRun(Verdict.CANCELLED, cancel.detail))
-            else:
+            elif is_final or self.submission.opened.by == self.presence.id:
                 self._finish(
                     FinishRun(Verdict.FAILED, str(error), error.exit_code, keep_machines=isinstance(error, InUse))
                 )
+            else:
+                self._postpone(error)
         else:
             self.record(events.Provisioned)
 
@@ -177,12 +205,16 @@ class Executor:
         if not (self.submission.attempts or self._claim_stack()):
             return
         self.record(events.Replacing, discard=action.discard)
-        origin, tag = self.driver.cluster.zone, f"{self.submission.spec.id[:6]}-{len(self.journal.history.attempts)}"
+        origin, tag = (
+            self.driver.cluster.zone,
+            slug(f"{self.submission.spec.id[:6]}-{len(self.journal.history.attempts)}"),
+        )
         move = Move(keep=decide.disks_to_keep(self.submission, origin), tag=tag) if action.move else None
         self._withdraw_release()
         self._schedule_budget_release()
         try:
-            with phase("Replacing the machines"), self.clock.every(BEAT_EVERY, self._while_replacing):
+            doing = "Getting the machines" if self.submission.needs_first_machines else "Replacing the machines"
+            with phase(doing), self.clock.every(BEAT_EVERY, self._while_replacing):
                 self.driver.replace(action.discard, move, self._check_turn)
         except LauncherError as error:
             if not (is_permanent(error) or isinstance(error, Released)):
@@ -196,7 +228,7 @@ class Executor:
             elif isinstance(error, Released):
                 self._finish(FinishRun(Verdict.CANCELLED, str(error)))
             else:
-                self._finish(FinishRun(Verdict.FAILED, f"the machines could not be replaced: {error}"))
+                self._finish(decide.no_machines(self.submission, f": {error}"))
         else:
             zone = self.driver.cluster.zone
             moved = {"moved_from": origin, "kept_disks": move.keep} if move and zone != origin else {}
@@ -205,16 +237,16 @@ class Executor:
     def _launch(self) -> None:
         """The first attempt and every later one."""
         history, run, cluster = self.journal.history, self.journal.run, self.driver.cluster
-        self._take_over()
+        self.take_over()
         lease, attempt, nonce = cluster.lease, len(history.attempts) + 1, os.urandom(4).hex()
         before = history.attempts[-1] if history.attempts else None
-        if before:
+        if before or self.submission.is_from_queue:
             self._withdraw_release()
-            if before.ended and (before.ended.unsaved_hosts or not before.ended.saved):
-                try:
-                    self.driver.save_cut_off(run)
-                except LauncherError as error:
-                    return self._abort(error)
+        if before and before.ended and (before.ended.unsaved_hosts or not before.ended.saved):
+            try:
+                self.driver.save_cut_off(run)
+            except LauncherError as error:
+                return self._abort(error)
         is_ours, resume = self.bucket.together(  # a first attempt may resume too, from a checkpoint that was uploaded
             self._claim_stack, lambda: finding.resume_point(self.bucket, self.submission.spec, before)
         )
@@ -222,8 +254,9 @@ class Executor:
             return None
         shared = resume and resume.root == finding.CHECKPOINTS
         timing = {"resume_step": resume.step if shared else None, "budget_stop": self._schedule_budget_release()}
-        launch = {"run": run, "attempt": attempt, "opened": self.submission.number, "commit": self.journal.next_number}
-        launch |= {"nonce": nonce, "deadline_stop": lease.deadline and save_before(lease.opened, lease.deadline)}
+        launch = {"run": run, "attempt": attempt, "opened": self.submission.spec_event, "nonce": nonce}
+        launch |= {"commit": self.journal.next_number}
+        launch |= {"deadline_stop": lease.deadline and save_before(lease.opened, lease.deadline)}
         launch |= {"earlier_hosts": before and before.started.hosts}
         launch |= {"resume": resume and {"root": resume.root, "name": pack(resume.name), "step": resume.step}}
         try:
@@ -251,29 +284,48 @@ class Executor:
 
     def _finish(self, finish: FinishRun) -> None:
         spec, end, detail = self.submission.spec, self.submission.last_end, finish.detail
+        if finish.lacks_machines and self.submission.needs_first_machines and spec.sweep and self._leave_sweep():
+            return
         if end and end.lost and end.saved:  # else the hosts are still there, and get another chance
             detail = f"{detail.rstrip('.')}. Not saved: {end.lost}".removeprefix(". ")
-        release = (spec.down or finish.cause == "budget") and not finish.keep_machines
+        release = not finish.keep_machines and (finish.cause == "budget" or self._is_to_destroy())
         told = {"verdict": finish.verdict, "detail": detail, "code": finish.code, "cause": finish.cause}
         self.record(events.Finished, **told, release=release)
 
+    def _leave_sweep(self) -> bool:
+        """A stack that gets no machines takes no more of its sweep's runs. True if this one goes to another stack."""
+        queue, name = self.driver.queue, self.submission.opened.entry
+        entries = [entry for entry in queue.entries() if entry.name == name]
+        queue.abandon("the sweep got no machines", self.clock.now(), entries)
+        if has_others := queue.holds(self.journal.history):
+            self._open_again(self.submission.spec, queued=True)
+            self.driver.release(destroy=True)
+        return has_others
+
+    def _is_to_destroy(self) -> bool:
+        return self.submission.spec.down or handover.is_down_owed(self.driver)
+
     def _close(self, tear_down: bool) -> None:
-        submission, cluster, run = self.submission, self.driver.cluster, self.journal.run
+        submission, driver, run = self.submission, self.driver, self.journal.run
         assert submission.finished
-        release, problem, kept = submission.finished.release, "", False
+        release, problem, kept, handed_over = submission.finished.release, "", False, False
         if release and tear_down:
             last = self.journal.history.events[-1]
             if not (isinstance(last, events.Closing) and last.by == self.presence.id):
                 self.record(events.Closing)
-            self.driver.observe()
-        needed = bool(release or submission.spec.budget)
-        ours = needed and not self.driver.superseded and holder(self.bucket, cluster.owner) in (None, run)
+            driver.observe()
+        has_budget = submission.spec.budget and not submission.queued
+        is_current = bool(release or has_budget) and not driver.superseded
+        ours = is_current and holder(self.bucket, driver.cluster.owner) in (None, run)
+        if release and tear_down and is_current and not ours and submission.queued:
+            handover.owe_down(driver)
         unsaved = submission.last_end is not None and not submission.last_end.saved
         if unsaved or (release and tear_down and ours):
             try:
                 problem, kept = self._save() if unsaved else ("", False)
                 if release and tear_down and ours and not kept:
-                    self.driver.release(destroy=submission.spec.down)
+                    destroy, now = self._is_to_destroy(), self.clock.now()
+                    handed_over = not handover.release_unless_needed(driver, now, destroy, self.journal.history)
             except UsageError:
                 raise  # the fault is on this computer, so the run stays open for a watcher that can close it
             except LauncherError as error:
@@ -281,12 +333,23 @@ class Executor:
                     self._postpone(error)
                     return
                 problem, kept = (
-                    f"its machines may still bill: {error}\nEnd them with: tpus down -s {cluster.stack}",
+                    f"its machines may still bill: {error}\nEnd them with: tpus down -s {driver.cluster.stack}",
                     True,
                 )
-        if ours and submission.spec.budget and not kept and (release or not submission.spec.budget.shared):
-            self.bucket.delete(LeaseKeys(cluster.lease.id).order("budget"))
-        self.record(events.Closed, released=release and ours and not kept, problem=problem)
+        if kept:  # a later run's teardown would take the files
+            with bookkeeping("cancel the queued runs"):
+                handover.forgive_down(driver)
+                driver.queue.abandon(f"the machines were kept after run {run}", self.clock.now())
+        if ours and has_budget and not (kept or release):
+            self.bucket.delete(LeaseKeys(driver.cluster.lease.id).order("budget"))
+        if submission.needs_first_machines and not (submission.queued or release):
+            with bookkeeping("end a lease that has no machines"):
+                if driver.observe().state == MachineState.MISSING and not driver.superseded:
+                    driver.park()
+        self.record(events.Closed, released=release and ours and not (kept or handed_over), problem=problem)
+        if submission.opened.entry and not submission.spec.sweep:
+            with suppress(Unavailable):  # the cloud watcher then does it
+                driver.queue.remove(submission.opened.entry, may_notify=bool(submission.spec.notify))
 
     def _save(self) -> tuple[str, bool]:
         """Have hosts that could not save try again. Returns what went wrong, and whether the machines must be kept."""

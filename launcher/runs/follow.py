@@ -19,7 +19,7 @@ UNFINISHED = 124  # as from timeout(1)
 
 class Result(Value, frozen=True, kw_only=True):
     run: str
-    state: str  # a verdict, or starting, running, stopping or recovering
+    state: str  # a verdict, or queued, starting, running, stopping or recovering
     detail: str
     attempts: int
     exit_code: int  # 0 only if the job succeeded on every host, and any teardown did too

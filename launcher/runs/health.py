@@ -23,7 +23,7 @@ REMEMBERED = 600.0  # seconds of earlier looks, which show a disk filling
 class Health(Value, frozen=True, kw_only=True):
     run: str
     stack: str
-    state: str  # a verdict, or starting, running, stalled, stopping or recovering
+    state: str  # a verdict, or queued, starting, running, stalled, stopping or recovering
     detail: str
     finished: bool
     attempt: int

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import threading
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from launcher.common.errors import UsageError
@@ -17,17 +18,15 @@ TIMEOUT = 10.0
 _sending: list[threading.Thread] = []
 
 
-def _address(secret_store: str, name: str) -> str | None:
+def look_up(secret_store: str, name: str) -> str | None:
+    """The URL in this computer's variable of that name, or else in the secret."""
     if os.environ.get(name):
         return os.environ[name].strip()
     value = read_secret(secret_store, name)
     return value.decode(errors="replace").strip() if value else None
 
 
-def _notifier(secret_store: str, name: str) -> "Apprise":
-    url = _address(secret_store, name)
-    if url is None:
-        raise UsageError(f"--notify {name}: no such variable or secret. Store the URL with: tpus secrets set {name}")
+def _notifier(name: str, url: str) -> "Apprise":
     import apprise
 
     logging.getLogger("apprise").disabled = True  # its messages quote URLs
@@ -37,12 +36,18 @@ def _notifier(secret_store: str, name: str) -> "Apprise":
     return notifier
 
 
-def check(secret_store: str, names: tuple[str, ...]) -> None:
+def checked_urls(secret_store: str, names: tuple[str, ...]) -> dict[str, str]:
+    urls = {}
     for name in names:
-        _notifier(secret_store, name)
+        if (url := look_up(secret_store, name)) is None:
+            advice = f"Store the URL with: tpus secrets set {name}"
+            raise UsageError(f"--notify {name}: no such variable or secret. {advice}")
+        _notifier(name, url)
+        urls[name] = url
+    return urls
 
 
-def send(secret_store: str, names: tuple[str, ...], title: str, body: str) -> None:
+def send(names: Collection[str], url_of: Callable[[str], str | None], title: str, body: str) -> None:
     """In the background and in order. A failure is a warning, whatever it is."""
     before = _sending[-1] if _sending else None
 
@@ -51,7 +56,8 @@ def send(secret_store: str, names: tuple[str, ...], title: str, body: str) -> No
             before.join(TIMEOUT)
         for name in names:
             try:
-                sent = bool(_notifier(secret_store, name).notify(title=title, body=body, body_format="text"))
+                notifier = _notifier(name, url_of(name) or "")
+                sent = bool(notifier.notify(title=f"tpu-stacks: {title}", body=body, body_format="text"))
             except Exception:
                 sent = False
             if not sent:

@@ -9,15 +9,20 @@ from launcher.common.clock import Clock
 from launcher.cost import budget, ledger
 from launcher.cost.records import Release
 from launcher.history.events import Cancel, Spec
-from launcher.history.state import Attempt, Submission
+from launcher.history.journal import holder
+from launcher.history.queue import RunQueue
+from launcher.history.state import Attempt, History, Submission
 from launcher.history.status import HostView, Status, Stop
 from launcher.host.layout import LeaseKeys, RunKeys
 from launcher.machines.interface import Move
+from launcher.runs import turns
+from launcher.runs.actions import Begin
 from launcher.runs.checkpoints import finding
-from launcher.runs.decide import Observation, Timeouts
+from launcher.runs.decide import Observation, Place, Timeouts
 from launcher.runs.symptoms import TERMINATED, succeeded
 
 NOT_ASKED = Observed(state=MachineState.UNKNOWN, detail="not asked")
+ENTRY_DELAY = 600.0  # seconds that may pass between recording a queued run and its entry, as in a large sweep
 
 
 class Driver(Protocol):
@@ -28,8 +33,17 @@ class Driver(Protocol):
     superseded: bool  # the stack has been destroyed and made again since the run began
 
     @property
+    def queue(self) -> RunQueue: ...
+
+    @property
     def has_reached_hosts(self) -> bool:
         """Whether all the hosts have at some time answered this process."""
+
+    def latest(self) -> Cluster | None:
+        """The stack's machines now, of whichever lease. None if it is down."""
+
+    def follow(self, cluster: Cluster) -> None:
+        """Turn to these machines if they are of another lease, as when a queued run has got its turn."""
 
     def observe(self) -> Observed:
         """Ask the cloud, and bring `cluster` up to date."""
@@ -69,6 +83,9 @@ class Driver(Protocol):
         """Withdraw a queued request that `replace` is waiting on."""
 
     def release(self, destroy: bool) -> None: ...
+
+    def park(self) -> None:
+        """Release the machines, and keep the lease for a queued run."""
 
     def notify(self, spec: Spec, title: str, body: str) -> None: ...
 
@@ -138,6 +155,23 @@ class Observer:
             checkpoint_age=age,
         )
         return self.last
+
+    def place(self, history: History, passive: bool) -> Place:
+        """Where a queued run stands. A `passive` watcher gives no run its turn, and so need not look for it."""
+        driver, submission, now = self.driver, history.submission, self.clock.now()
+        if cancel := self.cancel(submission):
+            return Place(cancel=cancel)
+        if not driver.queue.holds(history):
+            is_new = now - submission.opened.at < ENTRY_DELAY
+            return Place(dropped="" if is_new else "its place in the queue is gone")
+        if passive or now < submission.spec.since or holder(driver.bucket, driver.cluster.owner):
+            return Place()
+        cluster = driver.latest()
+        if ended := turns.lease_end(driver.bucket, cluster.lease, now) if cluster else turns.DESTROYED:
+            return Place(dropped="" if len(submission.opened.owners) > 1 else ended)
+        turn = turns.next_turn(driver.queue, driver.queue.entries(), now)
+        is_ours = turn and turn.journal.run == submission.spec.run
+        return Place(turn=Begin(cluster, turn.share) if cluster and turn and is_ours else None)
 
     def is_destroyed(self) -> bool:
         """Whether the run's stack was destroyed, and the cloud confirms that its machines are gone."""

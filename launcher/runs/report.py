@@ -59,16 +59,19 @@ def _moments(history: History) -> list[Moment]:
 
 def _text(history: History, event: events.Event) -> str | None:
     match event:
-        case events.Opened() if len(history.submissions) > 1:
+        case events.Opened(queued=True):
+            return "Queued."
+        case events.Opened(owners=()) if len(history.submissions) > 1:
             return f"Continued with --resume, on {event.spec.cluster.stack}."
         case events.Watching():
             return "Another watcher took over."
-        case events.Provisioned():
+        case events.Provisioned() if not history.submission.is_from_queue:
             return "The machines are up."
         case events.Replacing():
-            return "Replacing the machines."
+            return "Getting the machines." if history.submission.needs_first_machines else "Replacing the machines."
         case events.Replaced() if not event.moved_from:
-            return f"The machines are back, in {event.zone}." if event.zone else "The machines are back."
+            text = "The machines are back" if history.submission.attempts else "The machines are up"
+            return f"{text}, in {event.zone}." if event.zone else f"{text}."
         case events.Closed(released=True):
             return "The machines were released."
     message = announce.message(history)

@@ -1,10 +1,16 @@
 """Finding a run, and bringing its record up to date."""
 
+from contextlib import suppress
+from functools import partial
 from typing import Self
 
 from launcher.bucket import open_bucket
-from launcher.common.errors import LauncherError, UsageError, suggestion
+from launcher.bucket.base import Bucket
+from launcher.cluster import Cluster
+from launcher.common.errors import LauncherError, StackNotUp, Unavailable, UsageError, bookkeeping, suggestion
+from launcher.common.progress import phase
 from launcher.history.journal import Journal, histories, holder, latest_run, open_journal, run_names
+from launcher.history.queue import RunQueue
 from launcher.history.state import History
 from launcher.history.status import HostView
 from launcher.project.root import Project
@@ -21,7 +27,8 @@ class Session:
 
     def __init__(self, project: Project, journal: Journal, driver: StackDriver | None = None) -> None:
         self.journal, self.bucket, self.name = journal, journal.bucket, journal.run
-        self.driver = driver or StackDriver(project, journal.history.spec.cluster)
+        self.project, self.driver = project, driver or StackDriver(journal.history.spec.cluster)
+        self.driver.after_destroy = partial(_clear_pulumi_state, project)
         self.timeouts = timeouts_for(self.driver.cluster)
         self.watcher = Watcher(self.driver, journal, self.timeouts)
 
@@ -29,7 +36,7 @@ class Session:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.watcher.presence.leave()
+        self.watcher.leave()
         self.driver.close()
         notify.flush()
 
@@ -52,20 +59,31 @@ class Session:
         return view_hosts(self.bucket, attempt, answers, self.watcher.clock.now())
 
 
+def _clear_pulumi_state(project: Project, cluster: Cluster) -> None:
+    """Only tidying: nothing bills any more, and the next `up` is right whether or not this works."""
+    from launcher.pulumi.updates import Updates, applied_settings
+
+    if project.has_own_program:
+        return
+    with bookkeeping(f"clear Pulumi's state, which `tpus down -s {cluster.stack}` does"):
+        stack = PulumiStack(project, cluster.stack)
+        state = stack.state()
+        if state.lease and state.lease.id == cluster.lease.id:
+            with phase("Clearing Pulumi's state"):
+                Updates(stack, applied_settings(stack, state), state.salt).destroy()
+
+
 def find_run(project: Project, stack_name: str | None = None, run: str | None = None) -> Session:
     """The named run, wherever it is; by default the stack's latest; with no stack up or chosen, the latest of all."""
     try:
         stack = PulumiStack.select(project, stack_name)
         bucket = open_bucket(stack.bucket_url())
-    except LauncherError:
-        if stack_name:
+    except LauncherError as error:
+        if stack_name and not (run and isinstance(error, StackNotUp)):  # another computer's state may have made it
             raise
     else:
         if run is None:
-            latest = latest_run(bucket, stack.owner)
-            if latest is None:
-                raise UsageError(f"Stack {stack.name} has had no run. Start one with: tpus train -s {stack.name}")
-            return Session(project, open_journal(bucket, latest))
+            return Session(project, _default_run(stack, bucket))
         journal = open_journal(bucket, run) if stack_name else Journal(bucket, run)
         if journal.history.events or journal.refresh().events:
             return Session(project, journal)
@@ -81,6 +99,19 @@ def find_run(project: Project, stack_name: str | None = None, run: str | None = 
             return Session(project, journal)
     hint = suggestion(run, [name for bucket in buckets for name in run_names(bucket)])
     raise UsageError(f"There is no run {run}.{hint} List runs with: tpus runs")
+
+
+def _default_run(stack: PulumiStack, bucket: Bucket) -> Journal:
+    """The run that has the stack, else the next in its queue, else the last that had it."""
+    latest = latest_run(bucket, stack.owner)
+    journal = open_journal(bucket, latest) if latest else None
+    if journal is None or journal.history.submission.closed:
+        with suppress(Unavailable):  # reading runs takes no role on the requests bucket
+            if waiting := RunQueue.of(bucket.url, stack.owner).waiting():
+                return open_journal(bucket, waiting[0].spec.run)
+    if journal is None:
+        raise UsageError(f"Stack {stack.name} has had no run. Start one with: tpus train -s {stack.name}")
+    return journal
 
 
 def active_run(stack: PulumiStack) -> str | None:

@@ -1,15 +1,24 @@
 """What a run is doing now, for `status` and `health`."""
 
+from contextlib import suppress
+
+from launcher.bucket.base import Bucket
+from launcher.common import clock
+from launcher.common.errors import Unavailable
 from launcher.common.phrases import named_hosts
 from launcher.common.records import Value
-from launcher.history.events import Beat, Verdict
+from launcher.history.events import BACKGROUND_WATCHER, CLOUD_WATCHER, Beat, Verdict
+from launcher.history.presence import EXPIRY
+from launcher.history.queue import RunQueue
+from launcher.history.state import History, Submission
 from launcher.history.status import progress_host
+from launcher.host.layout import RunKeys
 from launcher.runs.session import Session
 
 
 class RunStatus(Value, frozen=True, kw_only=True):
     name: str
-    state: str  # a verdict, or starting, running, stalled, stopping or recovering
+    state: str  # a verdict, or queued, starting, running, stalled, stopping or recovering
     finished: bool
     attempt: int
     detail: str
@@ -19,6 +28,45 @@ class RunStatus(Value, frozen=True, kw_only=True):
     progress_age: float | None  # seconds since that step
     last_watched: float | None
     watched_from: str | None
+    preemptions: int = 0
+    watcher: str = ""  # the cloud watcher or the background watcher, if one takes over whenever no command watches
+    watcher_problem: str = ""  # why that one cannot start
+
+
+class Watch(Value, frozen=True, kw_only=True):
+    """Who sees a run through."""
+
+    at: float | None  # the last sign of life of any watcher
+    by: str | None  # its computer
+    is_alive: bool
+    watcher: str  # as in RunStatus, like the next
+    problem: str
+
+
+def watcher_of(submission: Submission) -> str:
+    watcher = submission.spec.cluster.watcher
+    return "" if not (watcher and submission.opened.entry) else CLOUD_WATCHER if watcher.job else BACKGROUND_WATCHER
+
+
+def watch_of(bucket: Bucket, history: History) -> Watch:
+    submission, beat = history.submission, bucket.load(RunKeys(history.spec.run).watched, Beat)
+    is_alive, problem = beat is not None and clock.now() - beat.at < EXPIRY, ""
+    if (watcher := watcher_of(submission)) and not (
+        submission.closed or (is_alive and beat and beat.computer == watcher)
+    ):
+        with suppress(Unavailable):
+            report = RunQueue.of(bucket.url, submission.spec.cluster.owner).report(submission.opened.entry)
+            problem = report.problem if report else ""
+    at, by = (beat.at, beat.computer) if beat else (None, None)
+    return Watch(at=at, by=by, is_alive=is_alive, watcher=watcher, problem=problem)
+
+
+def watcher_log(session: Session) -> str:
+    """Of every start of the cloud watcher, and then why it cannot start, if that is so."""
+    bucket, watch = session.bucket, watch_of(session.bucket, session.history)
+    parts = [bucket.read(item.key) or b"" for item in bucket.items(session.journal.keys.watcher_logs)]
+    problem = f"{watch.watcher.capitalize()} cannot start: {watch.problem}\n" if watch.problem else ""
+    return b"".join(parts).decode(errors="replace") + problem
 
 
 def run_status(session: Session) -> RunStatus:
@@ -39,7 +87,7 @@ def run_status(session: Session) -> RunStatus:
         detail = submission.postponed[-1].reason
     elif state == "recovering" and submission.last_end and submission.last_end.verdict == Verdict.STALLED:
         state, detail = "stalled", submission.last_end.detail
-    beat = session.bucket.load(session.journal.keys.watched, Beat)
+    watch = watch_of(session.bucket, history)
     return RunStatus(
         name=session.name,
         state=state,
@@ -50,6 +98,9 @@ def run_status(session: Session) -> RunStatus:
         total_steps=progress.total if progress else None,
         loss=progress.loss if progress else None,
         progress_age=age,
-        last_watched=beat.at if beat else None,
-        watched_from=beat.computer if beat else None,
+        last_watched=watch.at,
+        watched_from=watch.by,
+        preemptions=history.preemptions,
+        watcher=watch.watcher,
+        watcher_problem=watch.problem,
     )

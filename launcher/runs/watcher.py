@@ -2,21 +2,23 @@
 
 import errno
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from launcher.common.clock import Clock
 from launcher.common.errors import Unavailable
 from launcher.common.progress import log
-from launcher.history.events import Opened, Spec
+from launcher.common.records import encode
+from launcher.history.events import Beat, Opened, Spec
 from launcher.history.journal import Journal
+from launcher.history.presence import BEAT_EVERY, Presence
 from launcher.history.state import Submission
 from launcher.runs import decide
 from launcher.runs.actions import Action, CloseRun, EndAttempt, FinishRun, Launch, Provision, Stop, Wait
 from launcher.runs.decide import Timeouts
 from launcher.runs.executor import Executor, Overtaken
 from launcher.runs.observer import Driver, Observer
-from launcher.runs.presence import BEAT_EVERY, Presence
 
 
 def _outage(error: Unavailable | OSError) -> str:
@@ -33,7 +35,10 @@ class Watcher:
 
     def __init__(self, driver: Driver, journal: Journal, timeouts: Timeouts, clock: Clock | None = None) -> None:
         self.journal, self.timeouts, self.clock = journal, timeouts, clock or Clock()
-        self.presence = Presence(journal.bucket, journal.run)
+        self.presence = Presence(journal.bucket, journal.keys.watchers)
+        self.computer = os.uname().nodename  # as `status` names it
+        self.attends = True  # it stays with the run, so that no cloud watcher is needed
+        self.attendance: Presence | None = None
         self.observer = Observer(driver, self.clock, timeouts)
         self.executor = Executor(journal, self.observer, self.presence)
         self.planned: Action | None = None  # needs no look at the journal or the machines first
@@ -43,15 +48,36 @@ class Watcher:
     def submission(self) -> Submission:
         return self.journal.history.submission
 
-    def open(self, spec: Spec, is_ready: bool = True) -> bool:
+    def open(self, spec: Spec, is_ready: bool = True, entry: str = "", queued: bool = False) -> bool:
         """Record a run or its resumption, unless the name is taken. `is_ready`: its machines are known to be up."""
         try:
-            self.executor.record(Opened, spec=spec)
+            self.executor.record(Opened, spec=spec, entry=entry, queued=queued, owners=(spec.cluster.owner,) * queued)
         except Overtaken:
             self.presence.leave()
             return False
-        self.planned = Provision() if spec.up else Launch() if is_ready else None
+        self.planned = Provision() if spec.up else Launch() if is_ready and not queued else None
         return True
+
+    def take_over(self, done: Callable[[], bool]) -> None:
+        """Become the watcher that acts, once no other is alive. One that comes back later only follows the run."""
+        while not (self.journal.refresh().submission.closed or self.submission.queued or done()):
+            if not self.presence.rival(self.journal.history.watcher, self.clock.now()):
+                with suppress(Overtaken):
+                    return self.executor.take_over()
+            self.clock.sleep(self.timeouts.poll)
+
+    def attend(self) -> None:
+        """Tell the cloud's check that the run has a watcher."""
+        entry, driver = self.submission.opened.entry, self.executor.driver
+        if self.attends and entry and driver.cluster.watcher:
+            self.attendance = self.attendance or driver.queue.attendance(entry)
+            self.attendance.renew(now := self.clock.now())
+            self.attendance.enter(now)
+
+    def leave(self) -> None:
+        self.presence.leave()
+        if self.attendance:
+            self.attendance.leave()
 
     def watch(
         self, timeout: float | None = None, done: Callable[[], bool] = lambda: False, passive: bool = False
@@ -99,7 +125,7 @@ class Watcher:
         return None
 
     def next_action(self, passive: bool = False) -> Action:
-        action = self._decide()
+        action = self._decide(passive)
         if isinstance(action, Wait):
             return action
         if self.presence.rival(self.journal.history.watcher, self.clock.now()):
@@ -108,15 +134,19 @@ class Watcher:
         if passive and releasing and self.observer.is_destroyed():
             return CloseRun(tear_down=False)
         if passive and (releasing or not isinstance(action, EndAttempt | FinishRun | CloseRun)):
-            run = self.journal.run
-            return Wait(f"Run {run} needs a watcher to go on. Start one with: tpus watch {run}")
+            run, is_cared_for = self.journal.run, self.submission.opened.entry and self.submission.spec.cluster.watcher
+            return Wait("" if is_cared_for else f"Run {run} needs a watcher to go on. Start one with: tpus watch {run}")
         return action
 
-    def _decide(self) -> Action:
+    def _decide(self, passive: bool) -> Action:
         """Only waiting may rest on an earlier answer from the cloud."""
         submission = self.submission
+        if not submission.queued:
+            self.executor.driver.follow(submission.spec.cluster)
         if submission.finished:
             return decide.closing(submission, self.clock.now())
+        if submission.queued:
+            return decide.in_queue(self.observer.place(self.journal.history, passive))
         if not submission.live and (finish := decide.concluded(submission)):
             return finish
         action = decide.decide(submission, self.observer.observe(submission), self.timeouts, self.clock.now())
@@ -160,4 +190,6 @@ class Watcher:
     def _show(self) -> None:
         if self.clock.now() - self.shown_at >= BEAT_EVERY:
             self.shown_at = self.clock.now()
-            self.presence.show(self.shown_at)
+            self.journal.bucket.write(self.journal.keys.watched, encode(Beat(at=self.shown_at, computer=self.computer)))
+            with suppress(Unavailable):  # at worst, a cloud watcher is started that is not needed
+                self.attend()

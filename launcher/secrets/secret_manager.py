@@ -1,14 +1,16 @@
 """Secrets in Secret Manager. The hosts' account is given access to each one separately."""
 
 import base64
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from google.api_core import exceptions
+from google.api_core.retry import Retry
 
 from launcher.base_output import Base
 from launcher.common.errors import LauncherError
-from launcher.common.naming import OWNER_LABEL
+from launcher.common.naming import OWNER_LABEL, SECRET_NAME
 from launcher.common.progress import log
 from launcher.google import api
 from launcher.google.api import Json
@@ -21,10 +23,29 @@ BY_LAUNCHER = "launcher"  # the owner of a secret that no base stack declares
 
 def read(secret_store: str, name: str) -> bytes | None:
     """The latest value, or None if there is none."""
-    with api.calling(f"read secret {name}"), api.unless_missing(), suppress(exceptions.BadRequest):  # it is destroyed
-        answer = api.get(SERVICE, f"{secret_store}/secrets/{name}/versions/latest:access")
-        return base64.b64decode(answer["payload"].get("data", ""))
+    return read_version(f"{secret_store}/secrets/{name}/versions/latest")
+
+
+def read_version(path: str) -> bytes | None:
+    doing = f"read secret {path.split('/')[3]}"
+    with api.calling(doing), api.unless_missing(), suppress(exceptions.BadRequest):  # it is destroyed
+        return base64.b64decode(api.get(SERVICE, f"{path}:access")["payload"].get("data", ""))
     return None
+
+
+def add_version(secret: str, value: bytes) -> str:
+    """Returns the version's path. Google takes two a second for one secret, so a refusal is waited out."""
+    with api.calling(f"add a version to secret {secret.rpartition('/')[2]}"):
+        return Retry(timeout=60)(api.send)("POST", SERVICE, f"{secret}:addVersion", _payload(value))["name"]
+
+
+def destroy_version(path: str) -> None:
+    with api.calling(f"destroy {path}"), api.unless_missing(), suppress(exceptions.BadRequest):  # it is destroyed
+        api.send("POST", SERVICE, f"{path}:destroy", {})
+
+
+def _payload(value: bytes) -> Json:
+    return {"payload": {"data": base64.b64encode(value).decode()}}
 
 
 def _last_part(resource: Json) -> str:
@@ -53,12 +74,15 @@ class SecretManager(SecretStore):
         with api.calling("list the secrets"), ThreadPoolExecutor(10) as pool:
             listed = api.items(SERVICE, f"{self.base.vault}/secrets", "secrets")
             used = [
-                one for one in listed if OWNER_LABEL in one.get("labels", {}) or _last_part(one) in self.base.secrets
+                one
+                for one in listed
+                if (OWNER_LABEL in one.get("labels", {}) or _last_part(one) in self.base.secrets)
+                and re.fullmatch(SECRET_NAME, _last_part(one))  # which leaves out the cloud watchers' own
             ]
             return sorted(pool.map(self._described, used), key=lambda secret: secret.name)
 
     def set(self, name: str, value: bytes) -> int:
-        payload = {"payload": {"data": base64.b64encode(value).decode()}}
+        payload = _payload(value)
         with api.calling(f"set secret {name}"):
             try:
                 version = api.send("POST", SERVICE, f"{self._path(name)}:addVersion", payload)
@@ -94,4 +118,4 @@ class SecretManager(SecretStore):
                 return
             for version in api.items(SERVICE, f"{self._path(name)}/versions", "versions"):
                 if version["state"] != "DESTROYED":
-                    api.send("POST", SERVICE, f"{version['name']}:destroy", {})
+                    destroy_version(version["name"])

@@ -19,6 +19,7 @@ from launcher.pulumi import stack_file
 from launcher.pulumi.stack import PulumiStack
 from launcher.runs.ownership import UNASKED, Consent
 from launcher.stacks.config import compute_config, with_changes
+from launcher.stacks.ending import cancel_steps
 from launcher.stacks.latest_run import LatestRun
 from launcher.stacks.up import ComputeUpdate, bring_up, log_up, plan_up
 
@@ -35,8 +36,7 @@ def _present(stack: PulumiStack) -> Cluster:
 def _stop_steps(stack: PulumiStack, consent: Consent) -> Iterator[Step]:
     cluster = _present(stack)
     machines_of(cluster).check_stoppable()
-    if run := LatestRun.if_readable(stack, cluster):
-        yield from run.consent_steps(consent)
+    if run := (yield from cancel_steps(stack, cluster, "tpus stop", consent)):
         yield from run.save_steps("tpus stop", consent.force, keeps_disks=True)
     text = f"stop the machines of {stack.name}, keeping their disks"
     yield Step(text, partial(lifecycle.stop_machines, cluster), f"Stopping {stack.name}")
@@ -112,7 +112,9 @@ def _scale_steps(
             raise UsageError(
                 f"The machines are in use by {run.label}. Wait for it, or let it save and stop by adding --stop."
             )
-        steps += [*run.consent_steps(consent), *run.save_steps("tpus scale", consent.force)]
+        if run.is_running:  # else runs that are queued for later get the new machines
+            steps += cancel_steps(stack, run.cluster, "tpus scale", consent)
+        steps += run.save_steps("tpus scale", consent.force)
     text = f"set {', '.join(f'{key} to {value}' for key, value in changes.items())} in {stack.config_file}"
     return [*steps, Step(text, partial(stack_file.edit, stack.config_file, changes | dict.fromkeys(dropped)))], scaled
 

@@ -22,7 +22,7 @@ from launcher.pulumi.stack import PulumiStack
 from launcher.pulumi.state import State
 from launcher.pulumi.updates import Updates, applied_settings
 from launcher.runs.ownership import UNASKED, Consent
-from launcher.stacks.latest_run import LatestRun
+from launcher.stacks.ending import cancel_steps
 from launcher.stacks.listing import known_projects, states_up
 from launcher.stacks.outage import retrying
 
@@ -70,10 +70,9 @@ class _Teardown:
                 "Choose a stack with -s STACK."
             )
         self.updates = Updates(stack, settings, state.salt)
-        if run := LatestRun.if_readable(stack, self._cluster):
-            yield from run.consent_steps(self.consent)
-            for step in run.save_steps("tpus down", self.consent.force):
-                yield Step(step.text, partial(_unless_interrupted, step))  # Ctrl-C skips the wait for the save
+        run = yield from cancel_steps(stack, self._cluster, "tpus down", self.consent)
+        for step in run.save_steps("tpus down", self.consent.force) if run else ():
+            yield Step(step.text, partial(_unless_interrupted, step))  # Ctrl-C skips the wait for the save
         yield from self._kept_disk_steps()
         if state.lease or self._cluster:
             yield Step("tell watchers not to bring the machines back", self._announce)

@@ -1,12 +1,12 @@
 """`up` for machines in Google Cloud: keep what fits the config, delete the rest, and have Pulumi create what lacks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from launcher.base_output import Base
-from launcher.cluster import LEASE_VARIABLE, ZONE_VARIABLE, Cluster, MachineState
+from launcher.cluster import DEFER_VARIABLE, LEASE_VARIABLE, ZONE_VARIABLE, Cluster, MachineState
 from launcher.common.errors import LauncherError, Unavailable
 from launcher.common.progress import log, phase
 from launcher.common.records import encode
@@ -61,13 +61,28 @@ class Placement:
         """What stays and is not in Pulumi's state, since a watcher or an interrupted update made it."""
         return [item for item in self.survey.kept if not item.is_among(self.state.paths)]
 
-    def steps(self) -> Iterator[Step]:
-        survey, accelerator = self.survey, self.config.accelerator
-        if survey.doomed:
-            names = ", ".join(f"{each.name} in {each.zone} ({each.state})" for each in survey.doomed)
+    def _clearing_steps(self) -> Iterator[Step]:
+        if self.survey.doomed:
+            names = ", ".join(f"{each.name} in {each.zone} ({each.state})" for each in self.survey.doomed)
             yield Step(
                 f"delete {names}", lambda: self._clear(lambda found: self._survey(found).doomed), f"Deleting {names}"
             )
+
+    def deferring_steps(self) -> Iterator[Step]:
+        """All but the machines, which a watcher makes from the requests that this stores."""
+        yield from self._clearing_steps()
+        name = self.planned.stack
+        yield Step(f"run pulumi up for all of {name} but its machines", self._prepare, f"Preparing {name}")
+
+    def _prepare(self) -> None:
+        try:
+            self._up(self.survey.zone or self.zones[0], more={DEFER_VARIABLE: "1"})
+        except PulumiFailed as error:
+            raise explained(f"update {self.planned.stack}", error.reason) from error
+
+    def steps(self) -> Iterator[Step]:
+        survey, accelerator = self.survey, self.config.accelerator
+        yield from self._clearing_steps()
         for item in survey.kept:
             if item.condition is MachineState.PENDING and not item.queued:
                 text = f"{item.name}, which is {item.state}"
@@ -113,11 +128,11 @@ class Placement:
         except PulumiFailed as error:
             raise explained(f"update {self.planned.stack}", error.reason) from error
 
-    def _up(self, zone: str, watch: Watch | None = None) -> None:
+    def _up(self, zone: str, watch: Watch | None = None, more: Mapping[str, str] | None = None) -> None:
         """Pulumi first looks at the cloud if its state holds a machine that is gone, or one that must be started."""
         held = [item for item in self.found if item.path in self.state.paths and item.is_machine]
         is_stale = len(held) != len(self.state.machines) or any(item.is_halted for item in held)
-        env = {LEASE_VARIABLE: encode(self.planned.lease).decode(), ZONE_VARIABLE: zone}
+        env = {LEASE_VARIABLE: encode(self.planned.lease).decode(), ZONE_VARIABLE: zone, **(more or {})}
         self.updates.up(env, refresh=is_stale, watch=watch)
 
     def _create(self, zone: str, tries: int = 3) -> None:

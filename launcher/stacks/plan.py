@@ -4,6 +4,7 @@ from launcher.bucket import open_bucket
 from launcher.common.errors import LauncherError
 from launcher.common.progress import phase
 from launcher.common.records import Value
+from launcher.cost import watcher_time
 from launcher.history.journal import holder
 from launcher.pulumi.stack import PulumiStack
 from launcher.pulumi.updates import Change
@@ -20,6 +21,7 @@ class Plan(Value, frozen=True, kw_only=True):
     replaces_machines: bool
     ends_run: str | None  # the running job whose machines would be replaced
     warnings: tuple[str, ...]
+    watcher_hourly: float | None = None  # of the cloud watcher, which bills only while it runs; None with none
 
 
 def plan(stack: PulumiStack) -> Plan:
@@ -48,4 +50,5 @@ def plan(stack: PulumiStack) -> Plan:
         replaces_machines=replaces,
         ends_run=run,
         warnings=tuple(warnings),
+        watcher_hourly=watcher_time.HOURLY if after and after.watcher and after.watcher.job else None,
     )

@@ -99,6 +99,7 @@ def _needed(config: ComputeConfig | BaseConfig) -> Iterator[str]:
         yield from ("base", "github") if config.github_repository else ("base",)
     else:
         yield from (config.kind,) if config.external_ips else (config.kind, "iap")
+        yield from ("watcher",) if config.watcher else ()
 
 
 def permissions(project: str, config: ComputeConfig | BaseConfig) -> Check:

@@ -1,19 +1,31 @@
 """What a stack is doing now."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+from msgspec.structs import replace
+
 from launcher.bucket import open_bucket
-from launcher.cluster import Cluster, Host, Observed
+from launcher.bucket.base import Bucket
+from launcher.cluster import Cluster, Host, MachineState, Observed
 from launcher.common import clock
 from launcher.common.errors import StackNotUp, bookkeeping
 from launcher.common.records import Value
 from launcher.cost import budget
 from launcher.history.journal import latest_run, open_journal
+from launcher.history.queue import RunQueue
 from launcher.machines import machines_of
 from launcher.pulumi.stack import PulumiStack
 from launcher.runs.driver import StackDriver
 from launcher.runs.session import Session
-from launcher.runs.status import RunStatus, run_status
+from launcher.runs.status import RunStatus, run_status, watch_of
+from launcher.runs.turns import DESTROYED, lease_end
 from launcher.stacks.limits_status import LimitsStatus, check_limits
 from launcher.stacks.limits_text import limits
+
+
+class QueuedRun(Value, frozen=True, kw_only=True):
+    name: str
+    due: float
 
 
 class StackStatus(Value, frozen=True, kw_only=True):
@@ -30,10 +42,12 @@ class StackStatus(Value, frozen=True, kw_only=True):
     limits: tuple[str, ...] = ()  # in words, followed by any doubt that they hold
     limits_failing: bool = False
     run: RunStatus | None = None
+    queue: tuple[QueuedRun, ...] = ()  # in order
+    watcher_problem: str = ""  # why the cloud watcher cannot start for them
 
 
 def status(stack: PulumiStack) -> StackStatus:
-    cluster: Cluster | None = None
+    cluster, down = None, ""
     try:
         cluster = stack.cluster()
     except StackNotUp as error:
@@ -42,11 +56,26 @@ def status(stack: PulumiStack) -> StackStatus:
         bucket = open_bucket(cluster.store if cluster else stack.bucket_url())
     except StackNotUp:
         return StackStatus(stack=stack.name, state="down", detail=down)
+    with ThreadPoolExecutor(1) as pool:
+        line = pool.submit(_queue, bucket, cluster.owner) if cluster else None
+        found = _with_run(stack, bucket, cluster, down)
+    return replace(found, **line.result()) if line else found
+
+
+def _queue(bucket: Bucket, owner: str) -> dict[str, object]:
+    with bookkeeping("look at the stack's queue"):
+        if waiting := RunQueue.of(bucket.url, owner).waiting():
+            runs = tuple(QueuedRun(name=each.spec.run, due=each.spec.since) for each in waiting)
+            return {"queue": runs, "watcher_problem": watch_of(bucket, waiting[0]).problem}
+    return {}
+
+
+def _with_run(stack: PulumiStack, bucket: Bucket, cluster: Cluster | None, down: str) -> StackStatus:
     run, observed, limits_status = None, None, check_limits(cluster) if cluster else None
     if name := latest_run(bucket, cluster.owner if cluster else stack.owner):
         journal = open_journal(bucket, name)
         same = cluster and cluster.lease.id == journal.history.spec.cluster.lease.id
-        driver = StackDriver(stack.project, cluster, current=True) if cluster and same else None
+        driver = StackDriver(cluster, current=True) if cluster and same else None
         with Session(stack.project, journal, driver) as session:
             run = run_status(session)
             observer = session.watcher.observer
@@ -54,6 +83,9 @@ def status(stack: PulumiStack) -> StackStatus:
     if cluster is None or limits_status is None:
         return StackStatus(stack=stack.name, state="down", detail=down, run=run)
     observed = observed or _observe(cluster)
+    if observed.state is MachineState.MISSING and lease_end(bucket, cluster.lease, clock.now()) == DESTROYED:
+        down = f"Its machines are gone. Create them with: tpus up -s {stack.name}"  # Pulumi has yet to hear of it
+        return StackStatus(stack=stack.name, state="down", detail=down, run=run)
     return _with_machines(cluster, observed, limits_status(observed), run)
 
 

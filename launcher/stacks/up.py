@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from launcher.base_output import Base
-from launcher.cluster import LEASE_VARIABLE, Cluster
+from launcher.cluster import DEFER_VARIABLE, LEASE_VARIABLE, Cluster
 from launcher.common import clock
 from launcher.common.errors import LauncherError, Unavailable, UsageError, bookkeeping
 from launcher.common.home import local_bucket
@@ -77,8 +77,14 @@ class BaseUpdate(_Update):
 class ComputeUpdate(_Update):
     """Its `preparations` bill nothing. `cluster` is known after them, and `apply` then makes those machines."""
 
-    def __init__(self, stack: PulumiStack, settings: dict[str, Any] | None = None) -> None:
-        """`settings` are by default those in the stack's file."""
+    def __init__(
+        self, stack: PulumiStack, settings: dict[str, Any] | None = None, deferred_until: float | None = None
+    ) -> None:
+        """`settings` are by default those in the stack's file.
+
+        With `deferred_until`, its `steps` make all but the machines, for a queued run that is due then.
+        """
+        self.deferred_until = deferred_until
         settings = settings or stack.settings()
         refuse_stray_keys(settings)
         self.config: ComputeConfig = compute_config(stack, settings)
@@ -101,7 +107,8 @@ class ComputeUpdate(_Update):
 
             allowed = allowed_zones(self.config, self._base)
             zone = self.present.zone if self.present and self.present.zone in allowed else allowed[0]
-        lease = next_lease(self.state.lease if self.state.store == bucket else None, bucket, self.config.max_hours)
+        earlier = self.state.lease if self.state.store == bucket else None
+        lease = next_lease(earlier, bucket, self.config.max_hours, starts=self.deferred_until)
         return planned_cluster(self.config, self.stack.name, self.stack.owner, lease, self._base, zone)
 
     def preparations(self, consent: Consent = UNASKED) -> Iterator[Step]:
@@ -137,16 +144,22 @@ class ComputeUpdate(_Update):
     def steps(self) -> Iterator[Step]:
         if present := self.present:
             yield Step("note in the bucket when the present machines billed", partial(lifecycle.update_ledger, present))
+        env = {LEASE_VARIABLE: encode(self.cluster.lease).decode()}
         if self._base:
             from launcher.stacks.placement import Placement
 
-            yield from Placement(self.updates, self.config, self._base, self.state, self.cluster).steps()
+            placement = Placement(self.updates, self.config, self._base, self.state, self.cluster)
+            yield from placement.deferring_steps() if self.deferred_until else placement.steps()
+        elif self.deferred_until:
+            text = f"run pulumi up for all of {self.stack.name} but its hosts"
+            yield Step(text, partial(self.updates.up, env | {DEFER_VARIABLE: "1"}), f"Preparing {self.stack.name}")
         else:
-            hosts, env = counted(self.config.hosts, "local host"), {LEASE_VARIABLE: encode(self.cluster.lease).decode()}
+            hosts = counted(self.config.hosts, "local host")
             text = f"run pulumi up for {hosts}, at {per_hour(self.config.price().hourly)}"
             yield Step(text, partial(self.updates.up, env), f"Starting {hosts}")
         if hours := self.config.max_hours:
-            yield Step(f"have the machines released {hours:g} hours after the stack came up")
+            origin = "the run is due" if self.deferred_until else "the stack came up"
+            yield Step(f"have the machines released {hours:g} hours after {origin}")
         if minutes := self.config.idle_minutes:
             yield Step(f"have the machines released after {minutes:g} idle minutes")
 

@@ -14,6 +14,7 @@ from launcher.ssh.inspection import inspect, running
 from launcher.stacks import setup
 from launcher.stacks.checks import Check
 from launcher.stacks.limits_status import check_limits
+from launcher.stacks.watcher_check import check_watcher
 
 
 def verify(stack: PulumiStack, options: Options | None = None) -> list[Check]:
@@ -72,6 +73,7 @@ def verify(stack: PulumiStack, options: Options | None = None) -> list[Check]:
             else f"each host read another's write in {cluster.store}",
         ),
         *([_limits(cluster)] if traits_of(cluster).is_cloud else []),
+        *([check_watcher(cluster)] if cluster.watcher else []),
     ]
 
 

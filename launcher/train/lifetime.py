@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 
 from launcher.common.errors import LauncherError
 from launcher.common.progress import log
+from launcher.history.queue import RunQueue
 from launcher.host.limits import SAVE_MARGIN
 from launcher.pulumi.stack import PulumiStack
 from launcher.runs.cancel import cancel
@@ -76,6 +77,8 @@ def provisioned(stack: PulumiStack) -> Iterator[None]:
         stack.base()  # with none, the teardown would fail too, and hide the reason
     if run := running_job(stack):
         raise Busy(stack.name, run)
+    if waiting := RunQueue.of(stack.bucket_url(), stack.owner).waiting():
+        raise Busy(stack.name, waiting[0].spec.run)
     with guaranteed(lambda: tear_down(stack)):
         bring_up(stack)
         yield
@@ -83,7 +86,7 @@ def provisioned(stack: PulumiStack) -> Iterator[None]:
 
 @contextmanager
 def started(plan: LaunchPlan) -> Iterator[Session]:
-    """A new run. Under `down`, leaving the block before it has closed lets it save, and tears the stack down."""
+    """A new run. Under `down` without `detach`, leaving the block before it has closed lets it save, and tears down."""
     opened: list[Session] = []
 
     def finish() -> None:
@@ -91,8 +94,10 @@ def started(plan: LaunchPlan) -> Iterator[Session]:
             with opened[0] as session, suppress(LauncherError, KeyboardInterrupt):
                 cancel(session, SAVE_MARGIN, how="an exit from their program")  # its watcher then tears down
             if not opened[0].history.submission.closed:
+                if RunQueue.of(session.bucket.url, session.driver.cluster.owner).waiting():
+                    return  # the stack's watcher closes it, and tears down after the last of them
                 tear_down(plan.stack)
 
-    with guaranteed(finish) if plan.options.down else nullcontext(), start(plan) as session:
+    with guaranteed(finish) if plan.options.down and not plan.detach else nullcontext(), start(plan) as session:
         opened.append(session)
         yield session

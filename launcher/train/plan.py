@@ -12,8 +12,12 @@ from launcher.cluster import Cluster
 from launcher.common.errors import LauncherError, StackNotUp, UsageError
 from launcher.common.phrases import counted
 from launcher.common.progress import phase
-from launcher.history.events import Bundle, Packages, Policy, Spec
+from launcher.common.user import printable, user_at_computer
+from launcher.cost.budget import budget_of
+from launcher.history.events import Budget, Bundle, Packages, Policy, Spec
 from launcher.history.journal import Journal, holding, open_journal
+from launcher.host.text import pack
+from launcher.machines import traits_of
 from launcher.options.command import check_command
 from launcher.options.merge import Options, check, inherited, with_defaults
 from launcher.project import bundle, sources
@@ -37,7 +41,11 @@ class LaunchPlan:
     earlier: Spec | None
     cluster: Cluster | None  # None where the machines are yet to come, or may change before the start
     uploaded: tuple[Bundle, str] | None = None  # the code, already in the bucket, and its commit
-    shared_budget: bool = False
+    detach: bool = False  # the command is not going to stay with the run
+
+    @property
+    def is_queued(self) -> bool:
+        return _is_queued(self.options)
 
     @property
     def policy(self) -> Policy:
@@ -49,10 +57,14 @@ class LaunchPlan:
         return sources.for_platform(origin.packages, platform)
 
 
-def plan(stack: PulumiStack, given: Options) -> LaunchPlan:
+def _is_queued(options: Options) -> bool:
+    return bool(options.queue or options.start_at)
+
+
+def plan(stack: PulumiStack, given: Options, detach: bool = False) -> LaunchPlan:
     project, earlier = stack.project, None
     check(given)
-    cluster = None if given.up else _machines_that_are_up(stack)
+    cluster = None if given.up or _is_queued(given) else _machines_that_are_up(stack)
     bucket = open_bucket(cluster.store if cluster else stack.bucket_url())
     if given.resume:
         with Session(project, open_journal(bucket, given.resume)) as session:
@@ -66,7 +78,7 @@ def plan(stack: PulumiStack, given: Options) -> LaunchPlan:
             raise name_taken(taken)
     if options.up:
         project.check_program()
-    if options.up or options.start_at:
+    if cluster is None:
         _check_secrets(stack, options)
     new_code = earlier is None or given.syncs_on_resume()
     gathered = sources.gather(project, options) if new_code else None
@@ -74,7 +86,14 @@ def plan(stack: PulumiStack, given: Options) -> LaunchPlan:
     command = gathered.command if gathered else options.words
     check_command(command, options.resume_arg)
     kept = (earlier.bundle, earlier.commit) if earlier and not gathered else None
-    return LaunchPlan(stack, options, run, command, gathered, earlier, None if options.start_at else cluster, kept)
+    return LaunchPlan(stack, options, run, command, gathered, earlier, cluster, kept, detach or options.queue)
+
+
+def advice_on(other_run: str) -> str:
+    return (
+        f"Add --queue to run after it, follow it with `tpus watch {other_run}`, "
+        f"or stop it with `tpus kill {other_run}`."
+    )
 
 
 def _machines_that_are_up(stack: PulumiStack) -> Cluster:
@@ -84,8 +103,7 @@ def _machines_that_are_up(stack: PulumiStack) -> Cluster:
         journal = holding(open_bucket(stack.bucket_url()), stack.owner)
         if journal and journal.history.submission.awaits_up:
             raise UsageError(
-                f"Run {journal.run} is waiting for the machines of {stack.name}. "
-                f"Follow it with `tpus watch {journal.run}`, or stop it with `tpus kill {journal.run}`."
+                f"Run {journal.run} is waiting for the machines of {stack.name}. " + advice_on(journal.run)
             ) from error
         raise
 
@@ -96,7 +114,7 @@ def _check_secrets(stack: PulumiStack, options: Options) -> None:
         from launcher.stacks.secrets import open_secret_store
 
         secret_store = open_secret_store(stack.project, stack.reference)
-        notify.check(secret_store.address, options.notify)
+        notify.checked_urls(secret_store.address, options.notify)
         for name in options.secrets:
             try:
                 found = secret_store.find(name)
@@ -104,6 +122,43 @@ def _check_secrets(stack: PulumiStack, options: Options) -> None:
                 continue
             if found is None or found.version is None:
                 raise UsageError(f"Secret {name} has no value. Set it with: tpus secrets set {name} -s {stack.name}")
+
+
+def spec_of(plan: LaunchPlan, cluster: Cluster, since: float, budget: Budget | None) -> Spec:
+    """Once the code is uploaded."""
+    options, earlier = plan.options, plan.earlier
+    assert plan.uploaded
+    (code, commit), wanted = plan.uploaded, plan.packages(traits_of(cluster).platform)
+    return Spec(
+        run=plan.run,
+        id=earlier.id if earlier else os.urandom(8).hex(),
+        cluster=cluster,
+        since=since,
+        command=tuple(map(pack, plan.command)),
+        bundle=code,
+        packages=wanted,
+        lock=earlier.lock if earlier and earlier.packages == wanted else "",
+        env={name: pack(value) for name, value in options.env.items()},
+        secrets=dict.fromkeys(options.secrets, ""),
+        resume_arg=options.resume_arg,
+        policy=plan.policy,
+        budget=budget,
+        up=options.up and not plan.is_queued,
+        down=options.down,
+        collect=options.collect,
+        notify=options.notify,
+        commit=commit,
+        started_by=user_at_computer(),
+        project=printable(str(plan.stack.project.root)),
+    )
+
+
+def budget_for(usd: float | None, cluster: Cluster) -> Budget | None:
+    if not usd:
+        return None
+    from launcher.machines.live_prices import live_hourly
+
+    return budget_of(usd, cluster, live_hourly(cluster))
 
 
 def upload_code(plan: LaunchPlan) -> LaunchPlan:

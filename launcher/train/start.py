@@ -3,34 +3,34 @@
 The command line, the API, sweeps and rehearsals all start runs here, and --dry-run prints these same steps.
 """
 
-import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from launcher.bucket import open_bucket
+from launcher.cloud_watcher import code
 from launcher.cluster import GONE, Cluster
 from launcher.common import clock, units
-from launcher.common.errors import InUse, LauncherError
+from launcher.common.errors import InUse, LauncherError, Unavailable
 from launcher.common.phrases import command_line, files_of_size
 from launcher.common.progress import log
 from launcher.common.steps import Step, describe, perform
-from launcher.common.user import printable, user_at_computer
 from launcher.cost import ledger
-from launcher.cost.budget import budget_of
-from launcher.history.events import Budget, Spec
+from launcher.history.events import Spec
 from launcher.history.journal import Journal, holder, holding
+from launcher.history.queue import RunQueue, entry_name
 from launcher.host.limits import SAVE_MARGIN
-from launcher.host.text import pack
 from launcher.machines import machines_of, traits_of
 from launcher.machines.connect import require_ready
 from launcher.project import packages
 from launcher.runs import notify
 from launcher.runs.driver import StackDriver
 from launcher.runs.session import Session, active_run
-from launcher.train.plan import SETTLE_TIMEOUT, LaunchPlan, name_taken, upload_code
+from launcher.train import queueing
+from launcher.train.plan import SETTLE_TIMEOUT, LaunchPlan, advice_on, budget_for, name_taken, spec_of, upload_code
 
 if TYPE_CHECKING:
     from launcher.stacks.up import ComputeUpdate
@@ -40,7 +40,7 @@ class Busy(InUse):
     """The stack has another run."""
 
     def __init__(self, stack: str, run: str, ended: bool = False) -> None:
-        advice = f"Follow it with `tpus watch {run}`, or stop it with `tpus kill {run}`."
+        advice = advice_on(run)
         if ended:
             advice = f"It has ended, and has yet to release the machines. Finish that with `tpus watch {run}`."
         super().__init__(f"{stack} is busy with run {run}. {advice}")
@@ -51,7 +51,7 @@ def plan_start(plan: LaunchPlan) -> list[str]:
 
 
 def start(plan: LaunchPlan) -> Session:
-    """Return once the job has started on every host, or the run has ended without that.
+    """Return once the job has started on every host, or the run has ended without that, or is left in the queue.
 
     An error or an interruption on the way cancels the run, and under --down tears the stack down.
     """
@@ -71,32 +71,45 @@ class _Start:
         self.driver: StackDriver | None = None
         self.update: ComputeUpdate | None = None
         self.session: Session | None = None
+        self.is_to_undo = plan.options.down and not plan.is_queued  # a start that fails takes the stack down
 
     def steps(self) -> Iterator[Step]:
         plan, options, run = self.plan, self.options, self.plan.run
-        if options.start_at:
-            yield Step(f"wait until {units.instant(options.start_at)}", self._wait)
         self.since = clock.now()
+        if plan.cluster:
+            self._check_watcher(plan.cluster)
         if plan.sources:
             tree = plan.sources.tree
             yield Step(f"sync {files_of_size(len(tree.entries), tree.size)} from {tree.root}", self._sync)
         else:
             yield Step(f"take the code and packages that run {run} had", self._sync)
-        yield Step(f"check that no other run has {self.stack.name}", self._close_earlier_run)
-        if options.up:
-            from launcher.stacks.up import ComputeUpdate
-
-            self.update = ComputeUpdate(self.stack)
-            yield from self.update.preparations()
         budget = f", with a budget of {units.dollars(options.max_cost)}" if options.max_cost else ""
-        yield Step(f"record run {run}{budget}", self._record)
+        if plan.is_queued:
+            wait = max(0, options.start_at - time.time()) if options.start_at else 0  # by the clock that the user sees
+            admission = queueing.Admission(self.stack, options.up, clock.now() + wait)
+            self._check_watcher(admission.cluster)
+            self.is_to_undo = options.down and admission.update is not None
+            yield from admission.steps()
+            when = f" for {units.instant(options.start_at)}" if options.start_at else ""
+            yield Step(f"queue run {run} on {self.stack.name}{when}{budget}", partial(self._enqueue, admission))
+        else:
+            yield Step(f"check that no other run has {self.stack.name}", self._close_earlier_run)
+            if options.up:
+                from launcher.stacks.up import ComputeUpdate
+
+                self.update = ComputeUpdate(self.stack)
+                self._check_watcher(self.update.cluster)
+                yield from self.update.preparations()
+            yield Step(f"record run {run}{budget}", self._record)
         yield from (Step(text) for text in self._what_the_watcher_does())
 
     def _what_the_watcher_does(self) -> Iterator[str]:
         if self.session:  # it has done so, and only a dry run needs the words
             return
         plan, options, policy = self.plan, self.options, self.plan.policy
-        if self.update:
+        if plan.is_queued:
+            yield "wait for its turn, and then for machines if the stack has none"
+        elif self.update:
             yield from describe(self.update.steps())
         elif plan.cluster and policy.preemptions and machines_of(plan.cluster).observe().state in GONE:
             yield f"replace the machines of {self.stack.name}, which were preempted"
@@ -110,28 +123,21 @@ class _Start:
         if options.max_cost:
             yield f"save and release the machines once they have cost {units.dollars(options.max_cost)}"
         if options.down:
-            yield f"destroy {self.stack.name} once logs and outputs are in the bucket"
+            yield f"destroy {self.stack.name} once logs and outputs are in the bucket, and no queued run needs it"
         if options.collect:
             yield f"collect {' '.join(options.collect)}"
 
-    def _wait(self) -> None:
-        """The user means the clock that they see."""
-        start_at = self.options.start_at or 0
-        if start_at > time.time():
-            log.info("Waiting until %s. Nothing is created before then.", units.instant(start_at))
-        while (left := start_at - time.time()) > 0:
-            time.sleep(min(left, 10))  # a long sleep would not count the time that a laptop is suspended
-
     def _sync(self) -> None:
         """Machines that are already up are checked during the upload."""
-        if self.options.up:
+        if self.options.up or self.plan.is_queued:
             self.plan = upload_code(self.plan)
             return
         cluster = self.plan.cluster or self.stack.cluster()
-        self.driver = StackDriver(self.stack.project, cluster, current=True)
+        self.driver = StackDriver(cluster, current=True)
         self.driver.inspect_early(self.plan.packages(traits_of(cluster).platform).key)
-        with ThreadPoolExecutor(1) as pool:
+        with ThreadPoolExecutor(2) as pool:
             replaceable = pool.submit(machines_of(cluster).check_replaceable)
+            pool.submit(code.upload, cluster)  # the run's entry needs it, and raises any error again
             self.plan = upload_code(self.plan)
         if self.plan.policy.preemptions:
             replaceable.result()
@@ -157,26 +163,55 @@ class _Start:
             if not same:
                 session.driver.close()
 
-    def _record(self) -> None:
-        """Then the watcher gets the machines, prepares them and starts the job."""
-        if self.update:
-            self.driver = StackDriver(self.stack.project, self.update.cluster, current=True, up=self.update.apply)
-        assert self.driver
-        is_ready = not self.update and (self.driver.answered_early() or self._are_ready(self.driver.cluster))
-        notify.check(self.driver.cluster.vault, self.options.notify)
-        spec, journal = self._spec(self.driver.cluster), Journal(self.driver.bucket, self.plan.run)
+    def _check_watcher(self, cluster: Cluster) -> None:
+        if cluster.watcher is None and (self.options.queue or (self.plan.detach and self.options.down)):
+            self.is_to_undo = False
+            queueing.require_watcher(cluster, "--queue" if self.options.queue else "--down with --detach")
+
+    def _free_journal(self, cluster: Cluster) -> Journal:
+        journal = Journal(open_bucket(cluster.store), self.plan.run)
         if self.options.name or self.plan.earlier:  # a name that is made up is new
             history = journal.refresh()
             if not (history.is_name_free or (self.plan.earlier and history.submission.closed)):
                 raise name_taken(journal)
-        session = Session(self.stack.project, journal, self.driver)
+        return journal
+
+    def _open(self, driver: StackDriver, journal: Journal, spec: Spec, **how: Any) -> Session:
+        session = Session(self.stack.project, journal, driver)
+        session.watcher.attends = not self.plan.detach
         try:
-            if not session.watcher.open(spec, is_ready):
+            if not session.watcher.open(spec, **how):
                 raise name_taken(journal)
         finally:
             if journal.history.events and journal.history.watcher == session.watcher.presence.id:
                 self.session = session
-        session.watcher.watch(done=lambda: bool(journal.history.submission.attempts))
+        session.watcher.attend()
+        return session
+
+    def _record(self) -> None:
+        """Then the watcher gets the machines, prepares them and starts the job."""
+        if self.update:
+            self.driver = StackDriver(self.update.cluster, current=True, up=self.update.apply)
+        assert self.driver
+        cluster = self.driver.cluster
+        is_ready = not self.update and (self.driver.answered_early() or self._are_ready(cluster))
+        urls, name = notify.checked_urls(cluster.vault, self.options.notify), entry_name(0)
+        spec = spec_of(self.plan, cluster, self.since, budget_for(self.options.max_cost, cluster))
+        session = self._open(self.driver, self._free_journal(cluster), spec, is_ready=is_ready, entry=name)
+        with nullcontext() if cluster.watcher else suppress(Unavailable):  # an old base has no bucket for entries
+            self.driver.queue.add(queueing.new_entry(cluster, name, 0, [spec.run], urls))
+        session.watcher.watch(done=lambda: bool(session.history.submission.attempts))
+
+    def _enqueue(self, admission: queueing.Admission) -> None:
+        cluster, due = admission.cluster, admission.due
+        urls, name = notify.checked_urls(cluster.vault, self.options.notify), entry_name(due)
+        spec = spec_of(self.plan, cluster, due, budget_for(self.options.max_cost, cluster))
+        session = self._open(StackDriver(cluster), self._free_journal(cluster), spec, entry=name, queued=True)
+        admission.add(queueing.new_entry(cluster, name, due, [spec.run], urls))
+        if self.options.start_at:
+            log.info("Run %s is queued for %s.", spec.run, units.instant(self.options.start_at))
+        if not (self.plan.detach and cluster.watcher):
+            session.watcher.watch(done=lambda: bool(session.history.submission.attempts))
 
     def _are_ready(self, cluster: Cluster) -> bool:
         """False for machines that were preempted, which the watcher replaces. It raises where the user has to act."""
@@ -186,40 +221,6 @@ class _Start:
             return False
         require_ready(cluster, observed)
         return True
-
-    def _budget(self, cluster: Cluster) -> Budget | None:
-        if not self.options.max_cost:
-            return None
-        from launcher.machines.live_prices import live_hourly
-
-        return budget_of(self.options.max_cost, cluster, live_hourly(cluster), self.plan.shared_budget)
-
-    def _spec(self, cluster: Cluster) -> Spec:
-        plan, options, earlier = self.plan, self.options, self.plan.earlier
-        assert plan.uploaded
-        (code, commit), wanted = plan.uploaded, plan.packages(traits_of(cluster).platform)
-        return Spec(
-            run=plan.run,
-            id=earlier.id if earlier else os.urandom(8).hex(),
-            cluster=cluster,
-            since=self.since,
-            command=tuple(map(pack, plan.command)),
-            bundle=code,
-            packages=wanted,
-            lock=earlier.lock if earlier and earlier.packages == wanted else "",
-            env={name: pack(value) for name, value in options.env.items()},
-            secrets=dict.fromkeys(options.secrets, ""),
-            resume_arg=options.resume_arg,
-            policy=plan.policy,
-            budget=self._budget(cluster),
-            up=options.up,
-            down=options.down,
-            collect=options.collect,
-            notify=options.notify,
-            commit=commit,
-            started_by=user_at_computer(),
-            project=printable(str(self.stack.project.root)),
-        )
 
     def abandon(self, error: BaseException) -> None:
         if session := self.session:
@@ -232,7 +233,7 @@ class _Start:
                 return
         elif self.driver:
             self.driver.close()
-        if self.options.down and not isinstance(error, InUse) and not self._is_anothers():
+        if self.is_to_undo and not isinstance(error, InUse) and not self._is_anothers():
             from launcher.stacks.down import take_down
 
             log.info("The run did not start, so %s is torn down.", self.stack.name)
@@ -242,7 +243,9 @@ class _Start:
                 raise LauncherError(f"{error}\nThe teardown failed too: {also}") from error
 
     def _is_anothers(self) -> bool:
-        """Whether another run has the stack, which it keeps until it has saved its files."""
+        """Whether another run waits for the stack, or has it, which it does until it has saved its files."""
         active_run(self.stack)  # records the verdict of one that has ended unwatched
         ours = self.session.name if self.session else None
-        return holder(open_bucket(self.stack.bucket_url()), self.stack.owner) not in (None, ours)
+        queue = RunQueue.of(self.stack.bucket_url(), self.stack.owner)
+        others = {holder(queue.data, queue.owner), *(history.spec.run for history in queue.waiting())}
+        return bool(others - {None, ours})

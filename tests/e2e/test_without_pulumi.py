@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from launcher.bucket import open_bucket
+from launcher.bucket import open_bucket, requests_bucket_name
 from launcher.cluster import MachineState
 from launcher.common.errors import Released, Unavailable
 from launcher.machines import machines_of, requests
@@ -290,7 +290,7 @@ def test_a_run_that_could_not_be_recovered_is_refused_before_it_starts(rig, clou
 
 def test_hosts_have_no_role_on_the_stored_requests(rig, cloud):
     base = rig.stack("base-us-central1").base()
-    name = requests.bucket_name(base.store)
+    name = requests_bucket_name(base.store)
     scopes = [scope for member, _, at in cloud.iam.grants if base.worker_account in member for scope in at]
     assert name in cloud.storage.buckets
     assert [scope for scope in scopes if "/buckets/" in scope] == [f"projects/_/buckets/{base.store[5:]}/"] * 2

@@ -3,8 +3,8 @@
 import pytest
 
 from pulumi_tpu_stacks.releaser import WORKFLOW
-from tests.standins.scheduler import Execution, Raised
 from tests.standins.web import Reply
+from tests.standins.workflows import Execution, Raised
 
 NOW = 1000
 

@@ -15,6 +15,7 @@ from launcher.common.errors import BrokenMachine, LauncherError, NoCapacity, Rel
 from launcher.common.home import cache
 from launcher.cost import ledger, metering
 from launcher.history.journal import Journal
+from launcher.history.queue import RunQueue
 from launcher.runs.decide import Timeouts
 from launcher.runs.watcher import Watcher
 from tests.simulation.world import KEYS, RUN
@@ -82,6 +83,7 @@ class Actor(Clock):
         self.times = times or {"create": (60, 300), "prepare": (1, 60)}
         self.cluster, self.rng = self.world.cluster, self.world.rng
         self.bucket = MemoryBucket(lambda: self.world.now, self.world.bucket.objects, lambda: self.request("bucket"))
+        self.queue = RunQueue(self.bucket, self.bucket, self.cluster.owner)
         self.turn, self.thread = threading.Semaphore(0), threading.Thread(target=self._main, daemon=True)
         self.pulses, self.pulsing, self.prepared = [], False, None
         self.lapsed = False  # it has slept, or been cut off from the bucket, and may have lost the run in mid-action
@@ -158,6 +160,9 @@ class Actor(Clock):
         self.clock.correct(math.floor(self.world.now), asked)
 
     # The site
+
+    def follow(self, cluster):
+        assert cluster.lease == self.cluster.lease
 
     def observe(self):
         try:

@@ -1,7 +1,7 @@
 import pytest
 
+from launcher.history.presence import Presence
 from launcher.runs import decide
-from launcher.runs.presence import Presence
 from tests.simulation.actors import Actor
 from tests.simulation.histories import play
 

@@ -21,6 +21,8 @@ APIs      outages = {"tpu"} answers 503 (also compute, storage, secretmanager, c
           tpus.unreachable = [zone]; compute.unreachable = [zone]; billing.factor = 2
 Limits    fire(now=None) does what Scheduler and Compute Engine would have done by `now`; the jobs that run
           every minute run on each call. keep_firing(seconds) does so in the background.
+Watcher   Each of those checks may start a cloud watcher. run.executions and run.running: each has log, peak_memory,
+          kill() and time_out(). run.failure = "text" fails them at their start; run.denied lists what IAM refused.
 """
 
 import os
@@ -40,6 +42,7 @@ from tests.standins.hosts import Guests, Meter, write_wheels
 from tests.standins.offline import NO_METADATA
 from tests.standins.project import Billing, Iam, Secrets
 from tests.standins.resources import Resources
+from tests.standins.run import Run
 from tests.standins.scheduler import Scheduler
 from tests.standins.storage import Storage
 from tests.standins.tpu import Tpus
@@ -70,8 +73,9 @@ class Cloud:
             Scheduler(self),
             Resources(self),
         )
+        self.run = Run(self)
         self.services = (self.storage, self.guests, self.tpus, self.compute, self.secrets, self.iam, self.billing)
-        self.services += (self.scheduler, self.resources)
+        self.services += (self.scheduler, self.run, self.resources)
 
     def start(self):
         (self.folder / "bin").mkdir(parents=True, exist_ok=True)
@@ -91,6 +95,8 @@ class Cloud:
     def stop(self):
         with self.lock:
             self.closed = True
+            for execution in self.run.running:
+                execution.kill()
             self.guests.halt([guest for machine in self.machines for guest in machine.guests], keep_disks=True)
         self.server.shutdown()
         self.server.server_close()
@@ -202,9 +208,9 @@ class Cloud:
 
     @property
     def is_empty(self):
-        """Whether nothing of any compute stack is left."""
+        """Whether nothing of any compute stack is left that could bill."""
         ours = [disk for disk in self.compute.disks.values() if disk.get("labels")]
-        return not (self.machines or self.tpus.requests or ours or self.scheduler.jobs)
+        return not (self.machines or self.tpus.requests or ours or self.scheduler.jobs or self.run.running)
 
     def machine(self, name="", host=None):
         found = [machine for machine in self.machines if name in machine.name]

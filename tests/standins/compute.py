@@ -48,9 +48,10 @@ class Vm:
             self.cloud.guests.halt(self.guests, keep_disks=True)
             self.enter("TERMINATED")
 
-    def resource(self):
+    def resource(self, origin=None):
+        inside, outside = self.guests[0].addresses(origin) if self.state == "RUNNING" else ("127.0.0.1", None)
         external = self.inputs["networkInterfaces"][0].get("accessConfigs")
-        access = [{"natIP": self.guests[0].address} if self.state == "RUNNING" else {}] if external else []
+        access = [{"natIP": outside} if outside else {}] if external else []
         items = [{"key": key, "value": value} for key, value in self.metadata.items()]
         return {
             "name": self.name,
@@ -61,7 +62,7 @@ class Vm:
             "labels": self.inputs.get("labels", {}),
             "scheduling": self.scheduling,
             "metadata": {"fingerprint": str(self.fingerprint), "items": items},
-            "networkInterfaces": [{"networkIP": "127.0.0.1", "accessConfigs": access}],
+            "networkInterfaces": [{"networkIP": inside, "accessConfigs": access}],
             "disks": [{"boot": True, "diskSizeGb": self.cloud.compute.disks[self.disk]["sizeGb"]}],
         }
 
@@ -154,6 +155,10 @@ class Compute:
         vm.halt()
         del self.vms[vm.path]
 
+    def _require(self, request, *permissions):
+        for permission in permissions:
+            self.cloud.iam.require(request, f"compute.{permission}", request.path.removeprefix("/compute/v1/"))
+
     def _get(self, request, verb="get"):
         path = "/".join(request.path.split("/")[3:9])
         self.cloud.iam.require(request, f"compute.instances.{verb}", path)
@@ -165,7 +170,11 @@ class Compute:
     def insert(self, request, project, zone):
         asked = _validated("Instance", request.json)
         path, (boot, *attached) = f"projects/{project}/zones/{zone}/instances/{asked['name']}", asked["disks"]
-        self.cloud.iam.require(request, "compute.instances.create", path)
+        setting = (f"instances.set{part}" for part in ("Labels", "Metadata", "ServiceAccount", "Tags"))
+        self._require(
+            request, "instances.create", *setting, "disks.use", "subnetworks.use", "subnetworks.useExternalIp"
+        )
+        self.cloud.iam.require_use_of(request, asked["serviceAccounts"][0]["email"])
         if boot["source"] not in self.disks or not asked["machineType"].startswith(f"projects/{project}/zones/{zone}/"):
             raise Refusal(400, "Invalid value for field 'resource.disks[0].source' or 'resource.machineType'.")
         gpus = [
@@ -192,11 +201,13 @@ class Compute:
 
     @route("GET", ZONE + "/instances")
     def list(self, request, project, zone):
-        found = [vm.resource() for vm in self.vms.values() if vm.zone == zone]
+        self._require(request, "instances.list")
+        found = [vm.resource(request.origin) for vm in self.vms.values() if vm.zone == zone]
         return page_of(request, [item for item in found if _matches(request, item)], "items", 3)
 
     @route("GET", "/compute/v1/projects/[^/]+/aggregated/(instances|disks|acceleratorTypes)")
     def aggregated(self, request, collection):
+        self._require(request, f"{collection}.list")
         listed = {
             "instances": lambda: [(vm.zone, vm.resource()) for vm in self.vms.values()],
             "disks": lambda: [(path.split("/")[3], self._disk(path)) for path in self.disks],
@@ -211,7 +222,7 @@ class Compute:
     @route("GET DELETE", ZONE + "/instances/[^/]+")
     def instance(self, request, *_):
         if request.method == "GET":
-            return self._get(request).resource()
+            return self._get(request).resource(request.origin)
         self.remove(vm := self._get(request, "delete"))
         return self.record(vm, "delete")
 
@@ -248,7 +259,7 @@ class Compute:
 
     @route("GET", ZONE + "/instances/[^/]+/getGuestAttributes")
     def guest_attributes(self, request, *_):
-        vm = self._get(request)
+        vm = self._get(request, "getGuestAttributes")
         if vm.state != "RUNNING" or not self.cloud.publishes_keys:
             raise Refusal(404, "The resource 'hostkeys/' of type 'Guest Attribute' was not found.")
         return {
@@ -258,6 +269,7 @@ class Compute:
     @route("POST", ZONE + "/disks")
     def insert_disk(self, request, project, zone):
         asked = _validated("Disk", request.json)
+        self._require(request, "disks.create", "disks.setLabels", *["disks.useReadOnly"] * ("sourceDisk" in asked))
         if "sourceDisk" not in asked:
             made = {key: asked[key] for key in ("labels", "description", "sourceImage")}
             self.add_disk(zone, asked["name"], asked["sizeGb"], **made)
@@ -277,6 +289,7 @@ class Compute:
     @route("GET DELETE", ZONE + "/disks/[^/]+")
     def disk(self, request, *_):
         path = request.path.removeprefix("/compute/v1/")
+        self._require(request, f"disks.{request.method.lower()}")
         if path not in self.disks:
             raise Refusal(404, f"The resource '{path}' was not found")
         if request.method == "GET":
@@ -286,6 +299,7 @@ class Compute:
 
     @route("GET", ZONE + r"/operations(?:/operation-(\d+))?")
     def operation(self, request, project, zone, number):
+        self._require(request, "zoneOperations.get" if number else "zoneOperations.list")
         if number:
             return self.operations[int(number)]
         return page_of(request, [item for item in self.operations if _matches(request, item)], "items", 3)

@@ -42,6 +42,13 @@ class Guest:
     def address(self):
         return f"127.0.0.1:{self.ssh.port if self.cloud.real_hosts else 9}"
 
+    def addresses(self, origin):
+        """The internal and the external one. A Cloud Run execution can use only the first, if its network allows."""
+        if origin is None:
+            return "127.0.0.1", self.address
+        closed = self.address.replace("127.0.0.1", "127.0.0.2")  # no sshd listens there
+        return self.address if origin.may_reach_hosts() else closed, closed
+
     @property
     def host_key(self):
         return self.ssh.host_key.split()[1] if self.cloud.real_hosts else self.made_up_key

@@ -12,6 +12,8 @@ ROLES = {
     "roles/storage.objectUser": {f"storage.objects.{verb}" for verb in ("get", "list", "create", "update", "delete")},
     "roles/storage.objectViewer": {"storage.objects.get", "storage.objects.list"},
     "roles/secretmanager.secretAccessor": {"secretmanager.versions.access"},
+    "roles/secretmanager.secretVersionManager": {"secretmanager.versions.add", "secretmanager.versions.destroy"},
+    "roles/iam.serviceAccountUser": {"iam.serviceAccounts.actAs"},
     "roles/workflows.invoker": {"workflows.executions.create"},
 }
 
@@ -43,6 +45,9 @@ class Iam:
     def require(self, request, permission, resource):
         if not self.allows(request, permission, resource):
             raise Refusal(403, f"Permission '{permission}' denied on resource '{resource}' (or it may not exist).")
+
+    def require_use_of(self, request, account):
+        self.require(request, "iam.serviceAccounts.actAs", f"projects/{self.cloud.project}/serviceAccounts/{account}")
 
     @route("GET", "/v1/projects/[^/]+/serviceAccounts/([^/]+)")
     def account(self, request, email):
@@ -126,6 +131,7 @@ class Secrets:
 
     @route("POST", SECRET + ":addVersion")
     def add_version(self, request, name):
+        self.cloud.iam.require(request, "secretmanager.versions.add", f"secrets/{name}")
         self._get(name)
         self.values[name].append((base64.b64decode(request.json["payload"]["data"]), time.time()))
         return self._version(name, "latest")[0]
@@ -138,8 +144,7 @@ class Secrets:
 
     @route("GET POST", SECRET + r"/versions/(\w+)(:access|:destroy)?")
     def version(self, request, name, number, verb):
-        if verb == ":access":
-            self.cloud.iam.require(request, "secretmanager.versions.access", f"secrets/{name}")
+        self.cloud.iam.require(request, f"secretmanager.versions.{(verb or ':get')[1:]}", f"secrets/{name}")
         version, value = self._version(name, number)
         if verb and value is None:
             raise Refusal(400, f"Secret Version [{version['name']}] is in DESTROYED state.")

@@ -17,6 +17,7 @@ IDS = {
     "Router": "projects/{project}/regions/{region}/routers/{name}",
     "RouterNat": "{project}/{region}/{router}/{name}",
     "Job": "projects/{project}/locations/{region}/jobs/{name}",
+    "RunJob": "projects/{project}/locations/{location}/jobs/{name}",
     "Workflow": "projects/{project}/locations/{region}/workflows/{name}",
     "Account": "projects/{project}/serviceAccounts/{accountId}@{project}.iam.gserviceaccount.com",
     "IAMCustomRole": "projects/{project}/roles/{roleId}",
@@ -35,14 +36,16 @@ IN_PLACE = {
     "Disk": "labels size",
     "Firewall": "sourceRanges sourceTags targetTags allows",
     "Job": "schedule httpTarget retryConfig",
+    "RunJob": "template labels",
     "Workflow": "sourceContents labels description",
     "Account": "displayName",
     "IAMCustomRole": "permissions",
     "WorkloadIdentityPoolProvider": "attributeCondition",
     "Secret": "labels",
-    "Bucket": "labels",
+    "Bucket": "labels softDeletePolicy",
 }
 NODE_FIELDS = ("acceleratorType", "runtimeVersion", "schedulingConfig", "networkConfig", "labels", "metadata", "tags")
+AGENT_DOMAINS = {"tpu": "cloud-tpu", "workflows": "gcp-sa-workflows", "run": "serverless-robot-prod"}
 PROVIDERS_LABEL = {"goog-pulumi-provisioned": "true"}
 
 
@@ -82,7 +85,8 @@ class Resources:
     @route("POST", r"/pulumi/(diff|create|read|update|delete|invoke)")
     def call(self, request, verb):
         asked = request.json
-        kind = asked.pop("type").rpartition(":")[2]
+        package, _, kind = asked.pop("type").rpartition(":")
+        kind = "RunJob" if package.endswith("gcp:cloudrunv2/job") else kind
         try:
             if verb != "diff":
                 self.cloud.check_service({"V2Vm": "tpu", "Instance": "compute", "getSecret": "secretmanager"}.get(kind))
@@ -126,6 +130,8 @@ class Resources:
                 cloud.secrets.add(inputs["secretId"], labels=inputs.get("labels"))
             elif kind == "Job":
                 cloud.scheduler.admit_job()
+            elif kind == "RunJob":
+                cloud.run.check(inputs)
             elif kind == "Service":
                 cloud.disabled.discard(inputs["service"].partition(".")[0])
             elif kind not in IDS:
@@ -150,6 +156,8 @@ class Resources:
         self.declared[name] = (kind, inputs)
         if kind == "Job":
             self.cloud.scheduler.jobs[name], self.cloud.scheduler.looked[name] = inputs, time.time()
+        elif kind == "RunJob":
+            self.cloud.run.jobs[name] = inputs
         elif kind == "Workflow":
             self.cloud.scheduler.workflows[name] = inputs
         elif kind == "IAMCustomRole":
@@ -206,7 +214,7 @@ class Resources:
         elif kind == "Account":
             computed = {"email": id.rpartition("/")[2], "member": f"serviceAccount:{id.rpartition('/')[2]}"}
         elif kind == "ServiceIdentity":
-            domain = {"tpu": "cloud-tpu", "workflows": "gcp-sa-workflows"}[inputs["service"].partition(".")[0]]
+            domain = AGENT_DOMAINS[inputs["service"].partition(".")[0]]
             computed = {"email": f"service-{NUMBER}@{domain}.iam.gserviceaccount.com"}
         if id not in self.declared:  # Google's provider imports a resource without its labels
             inputs = {key: value for key, value in inputs.items() if key != "labels"}
@@ -252,6 +260,10 @@ class Resources:
             del cloud.storage.buckets[id]
         elif kind == "Secret":
             cloud.secrets.secrets.pop(inputs["secretId"], None)
+        elif kind == "RunJob":
+            if inputs.get("deletionProtection", True):
+                raise Failed("cannot destroy job without setting deletion_protection=false")
+            cloud.run.remove(id)
         elif kind == "Service" and inputs.get("disableOnDestroy"):
             cloud.disabled.add(inputs["service"].partition(".")[0])
         elif kind not in IDS and inputs and _grant(kind, inputs) in cloud.iam.grants:

@@ -91,7 +91,9 @@ class Storage:
             raise Refusal(304, "")
 
     def _write(self, request, bucket, key, data, fields):
-        self._check(request, self._open(request, bucket, "create", key).get(key))
+        self._check(request, earlier := self._open(request, bucket, "create", key).get(key))
+        if earlier:
+            self._open(request, bucket, "delete", key)  # as overwriting takes
         if any(len(value) > 4 << 10 for value in (fields.get("metadata") or {}).values()):
             raise Refusal(400, "The metadata part is too large.")
         return self.put(bucket, key, data, **{k: v for k, v in fields.items() if k in ("contentType", "metadata")})

@@ -50,15 +50,11 @@ class Node:
         self.addressed = True
         self.enter("READY")
 
-    def resource(self):
+    def resource(self, origin=None):
         external = self.body.get("networkConfig", {}).get("enableExternalIps")
         workers = [
-            {
-                "ipAddress": "127.0.0.1",
-                "port": 8470,
-                **({"accessConfig": {"externalIp": g.address}} if external else {}),
-            }
-            for g in (self.guests if self.addressed else ())
+            {"ipAddress": inside, "port": 8470, **({"accessConfig": {"externalIp": outside}} if external else {})}
+            for inside, outside in (guest.addresses(origin) for guest in (self.guests if self.addressed else ()))
         ]
         live = {"name": self.path, "id": str(self.id), "state": self.state, "createTime": timestamp(self.created)}
         return {**self.body, **live, "networkEndpoints": workers}
@@ -144,15 +140,20 @@ class Tpus:
         if request:
             request["state"] = {"state": "SUSPENDED", "stateInitiator": "SERVICE"}
 
+    def _check_may_create(self, request, node):
+        self.cloud.iam.require(request, "tpu.nodes.create", request.path.removeprefix("/v2/"))
+        self.cloud.iam.require_use_of(request, _validated(tpu_v2.Node, node).get("serviceAccount", {}).get("email"))
+
     def _get(self, request, table, verb="get"):
         path = request.path.removeprefix("/v2/").partition(":")[0]
-        self.cloud.iam.require(request, f"tpu.nodes.{verb}", path)
+        self.cloud.iam.require(request, f"tpu.{'operations' if table is self.operations else 'nodes'}.{verb}", path)
         if path not in table:
             raise Refusal(404, f"Resource '{path}' was not found")
         return table[path]
 
     @route("GET", PLACE + "/(nodes|queuedResources)")
     def list(self, request, project, zone, collection):
+        self.cloud.iam.require(request, "tpu.nodes.list", f"projects/{project}")
         found = [n.resource() for n in self.nodes.values()] if collection == "nodes" else [*self.requests.values()]
         zones = [item["name"].split("/")[3] for item in found]
         found = [
@@ -162,11 +163,12 @@ class Tpus:
 
     @route("POST", PLACE + "/nodes")
     def create_node(self, request, project, zone):
+        self._check_may_create(request, request.json)
         return self.create(f"projects/{project}/locations/{zone}/nodes/{request.query['nodeId']}", request.json)
 
     @route("GET", PLACE + "/nodes/[^/:]+")
     def get_node(self, request, *_):
-        return self._get(request, self.nodes).resource()
+        return self._get(request, self.nodes).resource(request.origin)
 
     @route("PATCH", PLACE + "/nodes/[^/:]+")
     def update_node(self, request, *_):
@@ -219,6 +221,7 @@ class Tpus:
     @route("POST", PLACE + "/queuedResources")
     def create_request(self, request, project, zone):
         parent, body = f"projects/{project}/locations/{zone}", _validated(tpu_v2.QueuedResource, request.json)
+        self._check_may_create(request, body["tpu"]["nodeSpec"][0]["node"])
         path = f"{parent}/queuedResources/{request.query['queuedResourceId']}"
         if path in self.requests:
             raise Refusal(409, f"Resource '{path}' already exists")

@@ -32,6 +32,7 @@ class Request:
     url: str
     headers: dict = field(default_factory=dict)  # with lower-case names
     body: bytes = b""
+    origin: object = None  # the Cloud Run execution that sent it
 
     def __post_init__(self):
         parts = urlsplit(self.url)

@@ -11,6 +11,7 @@ from launcher.common import clock
 from launcher.common.errors import bookkeeping
 from launcher.common.records import decode
 from launcher.cost import metering
+from launcher.machines.local import processes
 from launcher.machines.local.pod import Pod
 from launcher.ssh import identity
 
@@ -29,14 +30,19 @@ class HostsProvider(Provider):
 
     def create(self, props: Props) -> CreateResult:
         pod, terms = Pod(Path(props["folder"])), _terms(props)
+        if props.get("deferred"):
+            pod.reserve(terms)
+            return CreateResult(props["folder"], props)
         pod.create(terms, int(props["count"]), identity.public_key())
         with bookkeeping("record the hosts in the bucket"):
             metering.note(open_bucket(terms.store), terms, clock.now(), 1.0, "created")
         return CreateResult(props["folder"], props)
 
-    def update(self, folder: str, _olds: Props, news: Props) -> UpdateResult:
+    def update(self, folder: str, olds: Props, news: Props) -> UpdateResult:
         pod = Pod(Path(folder))
         with pod.changing():
+            if _terms(news).watcher and not _terms(olds).watcher:
+                processes.end(pod.folder)  # the process that holds the limits may be of a release with no watcher
             pod.hold(_terms(news))
         return UpdateResult(news)
 

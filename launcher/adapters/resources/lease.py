@@ -12,9 +12,11 @@ from launcher.common.errors import LauncherError, Unavailable, bookkeeping
 from launcher.common.records import decode
 from launcher.cost import ledger, metering
 from launcher.cost.records import LedgerEntry
+from launcher.history.queue import RunQueue
 from launcher.machines import lifecycle
 from launcher.machines.leftovers import delete_leftovers
 from launcher.pulumi.stack_file import drop_fresh_salt
+from launcher.runs.turns import DESTROYED
 
 _opened: set[str] = set()  # owners whose lease this update opened; one of theirs that it then deletes was replaced
 
@@ -47,6 +49,8 @@ class LeaseProvider(Provider):
     def delete(self, _id: str, props: Props) -> None:
         drop_fresh_salt(props["stack"])
         if props["owner"] not in _opened:
+            with bookkeeping("empty the stack's queue"):
+                RunQueue.of(props["store"], props["owner"]).clear(DESTROYED, clock.now())
             with plain_errors():
                 _remove_strays(props)
         _close(props)

@@ -9,16 +9,18 @@ import os
 from msgspec.structs import replace
 from pulumi.dynamic import CreateResult, DiffResult, UpdateResult
 
-from launcher.adapters.resources.base import Props, Provider, plain_errors
+from launcher.adapters.resources.base import Props, Provider, changed, plain_errors
 from launcher.bucket import open_bucket
 from launcher.cluster import Cluster, MachineState
 from launcher.common import clock
 from launcher.common.errors import LauncherError, bookkeeping
 from launcher.common.records import decode
 from launcher.cost import metering
+from launcher.history.queue import RunQueue
 from launcher.machines import lifecycle, machines_of
 from launcher.pulumi.updates import TEARDOWN_VARIABLE
 from launcher.runs import last_save
+from launcher.runs.turns import DESTROYED
 
 _made: set[str] = set()  # owners whose meter this update created; one of theirs that it then deletes was replaced
 
@@ -39,25 +41,27 @@ class MeterProvider(Provider):
             is_published = lifecycle.published(new.store, new.owner) == new
         except (LauncherError, OSError):  # a pull request's identity may not read the bucket
             is_stopped, is_published = False, True
-        return DiffResult(changes=replace(old, hosts=new.hosts) != new or is_stopped or not is_published)
+        is_same = replace(old, hosts=new.hosts) == new and not changed(olds, news, "deferred")
+        return DiffResult(changes=not is_same or is_stopped or not is_published)
 
     def create(self, props: Props) -> CreateResult:
         cluster = _cluster(props)
         _made.add(cluster.owner)
-        _publish(cluster, 1.0, "created")
+        _publish(cluster, 0.0 if props.get("deferred") else 1.0, "created")
         return CreateResult(cluster.owner, props)
 
     def update(self, _id: str, olds: Props, news: Props) -> UpdateResult:
         old, cluster = _cluster(olds), _cluster(news)
         machines = machines_of(cluster)
         observed = machines.observe()
-        if was_stopped := machines.can_be_started(observed):
+        if was_stopped := machines.can_be_started(observed) and not news.get("deferred"):
             machines.start()  # `up` after `stop`, or after a limit stopped them
             observed = machines.observe()
         if old.store != cluster.store:
             with bookkeeping("remove the stack from its previous bucket"):
                 lifecycle.unpublish(old)
         share = 1.0 if observed.state is MachineState.UNKNOWN else observed.billing
+        share = 0.0 if news.get("deferred") else share
         _publish(
             replace(cluster, hosts=observed.hosts or cluster.hosts), share, "started" if was_stopped else "created"
         )
@@ -71,6 +75,8 @@ class MeterProvider(Provider):
             if cluster.owner in _made:
                 return
             if not os.environ.get(TEARDOWN_VARIABLE):
+                with bookkeeping("cancel the queued runs"):
+                    RunQueue.of(cluster.store, cluster.owner).abandon(DESTROYED, clock.now())
                 with bookkeeping("let the job save"):
                     unsaved_run = last_save.before_bare_destroy(open_bucket(cluster.store), cluster)
             if not unsaved_run:

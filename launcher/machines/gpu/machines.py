@@ -145,8 +145,11 @@ class GpuMachines(CloudMachines):
         in_parallel(create_one, self.cluster.hosts)
 
     def release_call(self) -> ReleaseCall:
-        targets = [f"/instances/{host.name}/stop?discardLocalSsd=true" for host in self.cluster.hosts]
-        return ReleaseCall("POST", f"https://compute.googleapis.com/compute/v1/{self._zone_path}", targets, STOP_VM)
+        vms = [f"/instances/{host.name}" for host in self.cluster.hosts]
+        targets = [f"{vm}/stop?discardLocalSsd=true" for vm in vms]
+        return ReleaseCall(
+            "POST", f"https://compute.googleapis.com/compute/v1/{self._zone_path}", targets, STOP_VM, vms
+        )
 
     def survey(
         self, config: ComputeConfig, found: Sequence[Found], in_state: Collection[str], zone_in_use: str

@@ -1,4 +1,4 @@
-"""Does for a local stack what the cloud does with no launcher alive: it deletes the hosts when a limit is reached."""
+"""Does for a local stack what the cloud's check does: it deletes the hosts at a limit, and starts a run's watcher."""
 
 import sys
 import time
@@ -14,11 +14,14 @@ from launcher.common.errors import LauncherError, bookkeeping
 from launcher.common.records import encode
 from launcher.cost import metering
 from launcher.cost.records import Release, ReleaseOrder
+from launcher.history.queue import RunQueue
 from launcher.host.layout import HostPaths, LeaseKeys
 from launcher.machines.local import processes
+from launcher.machines.local.background import BackgroundWatcher
 from launcher.machines.local.pod import Pod
 
 INTERVAL = 0.5  # seconds
+ENTRY_DELAY = 3.0  # seconds for which a pod with no hosts is kept after its release, since a queued run's entry follows
 ORDERS: tuple[ReleaseCause, ...] = ("budget", "idle")
 
 
@@ -26,6 +29,7 @@ class LimitEnforcer:
     def __init__(self, pod: Pod, now: float) -> None:
         self.pod = pod
         self.last_busy = now
+        self.watcher = BackgroundWatcher(pod.folder / "watcher.log")
         self.seen: set[Path] = set()  # the hosts' folders, in case the pod's own is deleted by hand
 
     def check(self, now: float) -> bool:
@@ -37,7 +41,13 @@ class LimitEnforcer:
         self.seen.update(host.folder for host in self.pod.hosts())
         with bookkeeping("check whether the hosts are idle"):
             self._order_if_idle(cluster, now)
-        if self._limit(cluster, now) is None:
+        is_needed = False
+        with bookkeeping("look at the stack's queue"):
+            is_needed = bool(RunQueue.of(cluster.store, cluster.owner).entries())
+            if is_needed and cluster.watcher:
+                self.watcher.start_if_needed(cluster, now)
+        limit, has_hosts = self._limit(cluster, now), bool(self.pod.hosts())
+        if limit is None or (not has_hosts and (is_needed or now < limit.at + ENTRY_DELAY)):
             return True
         with self.pod.changing():
             cluster = self.pod.cluster()  # an update may have moved the deadline meanwhile
@@ -48,8 +58,8 @@ class LimitEnforcer:
             with bookkeeping("record the end of billing"):
                 metering.catch_up(bucket, cluster, observed, now)
                 metering.close(bucket, cluster.stack, cluster.lease, now, limit.cause)
-            self.pod.erase()
-        return False
+            self.pod.remove_hosts() if is_needed else self.pod.erase()
+        return is_needed
 
     def _limit(self, cluster: Cluster, now: float) -> Release | None:
         """The deadline needs no bucket, as in the cloud."""

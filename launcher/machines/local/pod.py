@@ -79,6 +79,12 @@ class Pod:
                 self.erase()
                 raise
 
+    def reserve(self, terms: Cluster) -> None:
+        """A pod with no hosts yet, whose background process starts the watcher that makes them."""
+        with self.changing():
+            self.erase()
+            self.hold(terms)
+
     def hold(self, terms: Cluster) -> None:
         """Have the background process hold these limits from now on."""
         from launcher.machines.local import processes
@@ -133,11 +139,20 @@ class Pod:
         """`remove`, for a caller who is already `changing` the pod."""
         from launcher.machines.local import processes
 
-        folders = {host.folder for host in self.hosts()} | set(self.folder.glob("[0-9]*"))
+        folders = self._host_folders()
         self.generation.unlink(missing_ok=True)
         processes.end(self.folder)
         sshd.remove([sshd.SshHost(folder) for folder in folders])
         sshd.remove_tree(self.folder)
+
+    def remove_hosts(self) -> None:
+        """The pod stays, with its background process."""
+        folders = self._host_folders()
+        self.generation.unlink(missing_ok=True)
+        sshd.remove([sshd.SshHost(folder) for folder in folders])
+
+    def _host_folders(self) -> set[Path]:
+        return {host.folder for host in self.hosts()} | set(self.folder.glob("[0-9]*"))
 
     def _boot(self, count: int, keys: list[str]) -> None:
         sshd.start(self.hosts(count), keys)

@@ -113,8 +113,9 @@ class TpuMachines(CloudMachines):
 
     def release_call(self) -> ReleaseCall:
         zone_path, collection, name = self._path(self.cluster.queued).rsplit("/", 2)
-        target = f"/{collection}/{name}" + "?force=true" * self.cluster.queued
-        return ReleaseCall("DELETE", f"https://tpu.googleapis.com/v2/{zone_path}", [target], DELETE_TPU)
+        resource = f"/{collection}/{name}"
+        target = resource + "?force=true" * self.cluster.queued
+        return ReleaseCall("DELETE", f"https://tpu.googleapis.com/v2/{zone_path}", [target], DELETE_TPU, [resource])
 
     def survey(
         self, config: ComputeConfig, found: Sequence[Found], in_state: Collection[str], zone_in_use: str

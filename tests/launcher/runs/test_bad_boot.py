@@ -15,7 +15,7 @@ from tests.support import samples
 
 
 def is_broken(folder, failure):
-    driver = StackDriver(None, samples.cluster(store=str(folder)))
+    driver = StackDriver(samples.cluster(store=str(folder)))
     driver.inspect = mock.Mock(side_effect=FleetError("Connecting", {1: failure}, 2))
     with pytest.raises(LauncherError, match="host 1") as raised:
         driver.prepare({})

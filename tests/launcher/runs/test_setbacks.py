@@ -67,7 +67,7 @@ def test_a_release_that_hosts_asked_for_after_a_seeming_crash_does_not_end_the_r
     [([CUT, True], READY, True), ([CUT] * 3, READY, False), ([CUT], PREEMPTED, True)],
 )
 def test_a_cut_connection_does_not_count_as_saved_outputs(tmp_path, answers, state, saved):
-    driver = StackDriver(None, samples.cluster(store=str(tmp_path)))
+    driver = StackDriver(samples.cluster(store=str(tmp_path)))
     driver._each = mock.Mock(side_effect=[{0: True, 1: answer} for answer in answers])
     driver.observe = lambda: Observed(state=state)
     if saved:

@@ -1,4 +1,4 @@
-"""Which watcher may act on a run: the last one that did, for as long as it shows signs of life."""
+"""A watcher's signs of life, by which others know to leave a run to it."""
 
 import os
 from contextlib import suppress
@@ -9,38 +9,35 @@ from launcher.common.home import cache
 from launcher.common.records import encode
 from launcher.history.events import Beat
 from launcher.host.files import is_locked, try_lock
-from launcher.host.layout import RunKeys
 
 BEAT_EVERY = 15.0
 EXPIRY = 75.0  # seconds of silence after which a watcher on another computer counts as dead
 
 
 class Presence:
-    def __init__(self, bucket: Bucket, run: str) -> None:
-        self.bucket, self.keys, self.id = bucket, RunKeys(run), os.urandom(6).hex()
-        self.lock: int | None = None  # held while this watcher acts; lets this computer see its death at once
+    """A beat in `folder` of the bucket, under the name `id`."""
 
-    def _beat(self, now: float) -> bytes:
-        return encode(Beat(at=now, computer=os.uname().nodename))
+    def __init__(self, bucket: Bucket, folder: str, id: str = "") -> None:
+        self.bucket, self.folder, self.id = bucket, folder, id or os.urandom(6).hex()
+        self.lock: int | None = None  # held while it is present; lets this computer see its death at once
 
-    def show(self, now: float) -> None:
-        """Note for `status` that the run is being watched."""
-        self.bucket.write(self.keys.watched, self._beat(now))
+    def _beat(self, now: float) -> None:
+        self.bucket.write(self.folder + self.id, encode(Beat(at=now, computer=os.uname().nodename)))
 
     def enter(self, now: float) -> None:
         if self.lock is None:
-            self.bucket.write(self.keys.watchers + self.id, self._beat(now))
+            self._beat(now)
             self.lock = try_lock(cache("watchers", self.id))
 
     def renew(self, now: float) -> None:
         if self.lock is not None:
-            self.bucket.write(self.keys.watchers + self.id, self._beat(now))
+            self._beat(now)
 
     def leave(self) -> None:
         if self.lock is not None:
             lock, self.lock = self.lock, None
             with suppress(Unavailable, OSError):
-                self.bucket.delete(self.keys.watchers + self.id)
+                self.bucket.delete(self.folder + self.id)
                 cache("watchers", self.id).unlink(missing_ok=True)
             os.close(lock)
 
@@ -51,5 +48,5 @@ class Presence:
         lock = cache("watchers", watcher)
         if lock.exists() and not is_locked(lock):
             return None
-        beat = self.bucket.load(self.keys.watchers + watcher, Beat)
+        beat = self.bucket.load(self.folder + watcher, Beat)
         return beat if beat and now - beat.at < EXPIRY else None
