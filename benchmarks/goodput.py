@@ -1,4 +1,4 @@
-"""A week on a v4-32 that is preempted every 4 hours: the real watcher, on the simulation's fake clock.
+"""A week on a v4-32 that is preempted every 4 hours, with the laptop shut: the real cloud watcher, on a fake clock.
 
 python -m benchmarks.goodput
 """
@@ -10,8 +10,8 @@ import random
 import tempfile
 
 from tests.simulation.actors import Actor, Stage
-from tests.simulation.histories import HOUR, START, begin
-from tests.simulation.world import RUN, World
+from tests.simulation.unattended import WATCHER, Check, record
+from tests.simulation.world import HOUR, RUN, START, World, bring_up
 from tests.support import samples
 from training.cadence import best_interval
 
@@ -19,17 +19,31 @@ WEEK, CYCLE = 7 * 24 * HOUR, 4 * HOUR
 
 
 def useful_share(times: argparse.Namespace, pause: float, notice: float) -> float:
-    cluster, interval = samples.cluster("tpu", 4), best_interval(pause, CYCLE)
+    cluster, interval = samples.cluster("tpu", 4, watcher=WATCHER), best_interval(pause, CYCLE)
     pace = interval / (interval + pause)
-    world = World(cluster, random.Random(0), 2 * WEEK, START, interval, times.write, times.startup, pace)
-    stage, train = Stage(world), begin(world, samples.spec(RUN, cluster, since=START))
+    world = World(cluster, random.Random(0), {RUN: 2 * WEEK}, START, interval, times.write, times.startup, pace)
+    stage, spec = Stage(world), samples.spec(RUN, cluster, since=START)
+    bring_up(world, spec)
     for cycle in range(round(WEEK / CYCLE)):
         world.at(START + (cycle + 0.5) * CYCLE, lambda: world.preempt(notice, 0))
     slow = {"create": times.create + times.launcher, "delete": times.delete, "prepare": times.prepare}
-    stage.spawn(START, Actor(stage, train, START + WEEK, times={name: (s, s) for name, s in slow.items()}))
+    slow = {name: (seconds, seconds) for name, seconds in slow.items()}
+
+    def detach(actor: Actor) -> None:
+        watcher = record(actor, spec, queued=False)
+        watcher.attends = False
+        watcher.watch(done=lambda: bool(watcher.submission.attempts))
+
+    def lifetime() -> float:
+        """Each cloud watcher is killed at a preemption, which is the worst moment."""
+        return times.crash - (world.now + times.watcher - START - CYCLE / 2) % times.crash
+
+    check = Check(stage, lambda: times.watcher, lifetime, slow, START + WEEK)
+    stage.spawn(START, Actor(stage, detach, times=slow))
+    stage.spawn(START, Actor(stage, check.run, START + WEEK))
     stage.play()
     assert not world.faults, world.faults
-    return world.useful / WEEK
+    return world.runs[RUN].useful / WEEK
 
 
 def main(words: list[str] | None = None) -> None:
@@ -40,6 +54,8 @@ def main(words: list[str] | None = None) -> None:
         ("launcher", 10, "the launcher asks for those two and sees them done"),
         ("prepare", 20, "a new host gets code and packages"),
         ("startup", 45, "the trainer imports, restores and loads its compiled step"),
+        ("watcher", 120, "a cloud watcher starts and installs its packages"),
+        ("crash", 24 * HOUR, "a cloud watcher is killed again"),
         ("write", 15, "a checkpoint is written in the background"),
     ):
         parser.add_argument(f"--{name}", type=float, default=default, help=f"seconds in which {meaning}")

@@ -23,10 +23,9 @@ REWORDED = [
 def create(config: ComputeConfig, settings: Mapping[str, str], opts: ResourceOptions) -> Output[Cluster]:
     placement = Placement(config, settings, "Instance", f"/dev/disk/by-id/google-{bodies.DATA_DEVICE}", opts)
     if defers_machines():  # disks that a release left keep their files, and get new VMs
-        for host in placement.cluster.hosts:
-            if placement.exists(GpuMachines(placement.cluster).path(host.name, "disks")):
-                _boot_disk(placement, host)
-        return placement.meter_without_machines()
+        path = GpuMachines(placement.cluster).path
+        hosts = [host for host in placement.cluster.hosts if placement.exists(path(host.name, "disks"))]
+        return placement.meter_without_machines([_boot_disk(placement, host) for host in hosts])
     vms = [_vm(placement, host, _boot_disk(placement, host)) for host in placement.cluster.hosts]
     record_creation(placement.cluster, vms)
     return Meter(placement.cluster, [vm.id for vm in vms], opts).cluster_with_addresses

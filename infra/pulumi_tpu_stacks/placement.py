@@ -81,8 +81,8 @@ class Placement:
         before = [lease, *jobs.values(), *self._subnets(places, after_lease)]
         self.prerequisites = [*before, StoredRequests(requests, opts.merge(ResourceOptions(depends_on=before)))]
 
-    def meter_without_machines(self) -> pulumi.Output[Cluster]:
-        opts = self.opts.merge(ResourceOptions(depends_on=self.prerequisites))
+    def meter_without_machines(self, disks: Sequence[Resource] = ()) -> pulumi.Output[Cluster]:
+        opts = self.opts.merge(ResourceOptions(depends_on=[*self.prerequisites, *disks]))
         return Meter(self.cluster, [], opts).cluster_with_addresses
 
     def _cluster_in(self, zone: str) -> Cluster:

@@ -5,7 +5,7 @@ are, and where notifications go, is taken from the requests bucket alone. A run'
 """
 
 from launcher.cluster import Cluster
-from launcher.history.events import Spec
+from launcher.history.state import Submission
 from launcher.machines import lifecycle, requests
 from launcher.runs import notify
 from launcher.runs.driver import StackDriver
@@ -35,5 +35,5 @@ class CloudWatcherDriver(StackDriver):
             super().follow(self.latest() or self.cluster)
             self.superseded = cluster.lease.id != self.cluster.lease.id
 
-    def notify(self, spec: Spec, title: str, body: str) -> None:
+    def notify(self, submission: Submission, title: str, body: str) -> None:
         notify.send(self.urls, self.urls.get, title, body)

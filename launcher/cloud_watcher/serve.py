@@ -79,7 +79,7 @@ class QueueWatcher:
         dead = [entry for entry in entries if ended or (entry.is_sweep and entry.due <= now)]
         if ended and first and len(first.history.submission.opened.owners) == 1:
             title = f"{driver.cluster.stack} ended its queue"
-            driver.notify(first.history.spec, title, f"Run {first.run} and any after it are cancelled: {ended}.")
+            driver.notify(first.history.submission, title, f"Run {first.run} and any after it are cancelled: {ended}.")
         if handover.is_down_owed(driver) and not handover.release_unless_needed(driver, now, destroy=True):
             return
         self.queue.abandon(ended or turns.OUT_OF_BUDGET, now, dead)

@@ -36,14 +36,13 @@ class Presence:
     def leave(self) -> None:
         if self.lock is not None:
             lock, self.lock = self.lock, None
-            with suppress(Unavailable, OSError):
+            with os.fdopen(lock), suppress(Unavailable, OSError):
                 self.bucket.delete(self.folder + self.id)
                 cache("watchers", self.id).unlink(missing_ok=True)
-            os.close(lock)
 
     def rival(self, watcher: str, now: float) -> Beat | None:
         """The sign of life of `watcher`, if that is another watcher and it is alive."""
-        if watcher == self.id:
+        if watcher in ("", self.id):
             return None
         lock = cache("watchers", watcher)
         if lock.exists() and not is_locked(lock):

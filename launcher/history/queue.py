@@ -83,6 +83,11 @@ class RunQueue:
                 notify_urls.forget(entry.notify)
         self.bucket.delete(self.keys.entries + name)
 
+    def urls(self, name: str) -> dict[str, str]:
+        """The entry's notification URLs, by the names that --notify gave."""
+        entry = self.bucket.load(self.keys.entries + name, Entry)
+        return notify_urls.fetch(entry.notify) if entry and entry.notify else {}
+
     def holds(self, history: History) -> bool:
         """Whether any stack's queue still has the entry of this queued run."""
         opened = history.submission.opened
@@ -92,9 +97,9 @@ class RunQueue:
         """For a user's command that watches the entry's runs, so that no cloud watcher is started for them."""
         return Presence(self.bucket, QueueKeys.BEATS, self.keys.beat_prefix + name)
 
-    def needs_watcher(self, now: float) -> bool:
+    def needs_watcher(self, now: float, head_start: float = 0) -> bool:
         """The rule by which a local stack starts its background watcher. The base's workflow has it for the cloud."""
-        due = [entry for entry in self.entries() if entry.due <= now]
+        due = [entry for entry in self.entries() if entry.due <= now + head_start]
         if len(due) != 1:
             return bool(due)
         return not Presence(self.bucket, QueueKeys.BEATS).rival(self.attendance(due[0].name).id, now)

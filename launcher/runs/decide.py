@@ -362,7 +362,9 @@ def _after_false_starts(submission: Submission, generation: str, timeouts: Timeo
     aborts, last, end = submission.aborts, submission.aborts[-1], submission.last_end
     if last.refused and now - last.at < timeouts.crash:
         return Wait(settling=True)  # a preemption first looks like a failed set-up, too
-    if submission.replaced and _is_bad_replacement(submission, timeouts):
+    # Machines that an earlier run has left are given up like a replacement, unless they were to outlive the queue.
+    is_disposable = submission.replaced or (submission.needs_first_machines and submission.spec.down)
+    if is_disposable and _is_bad_replacement(submission, timeouts):
         if submission.bad_replacements < MOST_BAD_REPLACEMENTS:
             return Replace(generation)
         return FinishRun(
@@ -371,7 +373,7 @@ def _after_false_starts(submission: Submission, generation: str, timeouts: Timeo
         )
     if last.refused:
         # Only a fault that cannot be in what the user asked for is worth another try.
-        may_pass = submission.attempts or (submission.replaced and last.broken)
+        may_pass = submission.attempts or (is_disposable and last.broken)
         if sum(abort.refused for abort in aborts) > (SETUP_RETRIES if may_pass else 0):
             return FinishRun(Verdict.FAILED, last.reason)
     elif end and end.frozen and not submission.replaced and len(aborts) > FROZEN_RETRIES:
@@ -387,7 +389,7 @@ def _has_tried_long_enough(submission: Submission, timeouts: Timeouts) -> bool:
     If `train` itself has never reached them, a firewall or a key is the likely cause, and its user is there to hear so.
     """
     aborts, lasted = submission.aborts, submission.aborts[-1].at - submission.aborts[0].at
-    is_first_start = not (submission.attempts or submission.replaced)
+    is_first_start = not (submission.attempts or submission.replaced or submission.is_from_queue)
     if is_first_start and all(abort.never_reached and abort.by == submission.opened.by for abort in aborts):
         return len(aborts) > 1 and lasted > timeouts.stale
     return len(aborts) > timeouts.retries and lasted > timeouts.connect

@@ -1,9 +1,9 @@
 """A run's real machines: the cloud's API and SSH, as the watcher uses them."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 
 import msgspec
 
@@ -13,6 +13,7 @@ from launcher.common.errors import BrokenMachine, LauncherError
 from launcher.common.progress import log, phase
 from launcher.history.events import Spec
 from launcher.history.queue import RunQueue
+from launcher.history.state import Submission
 from launcher.history.status import Status, Stop
 from launcher.machines import connect, lifecycle, machines_of, traits_of
 from launcher.machines.interface import Move
@@ -40,6 +41,7 @@ class StackDriver:
         """
         self.cluster, self.bucket, self.up = cluster, open_bucket(cluster.store), up
         self.after_destroy: Callable[[Cluster], None] = lambda _: None
+        self.kept_urls: dict[str, str] = {}
         self.inspected: list[Answer] = []
         self.fleet: Fleet | None = None
         self.early: EarlyInspection | None = None
@@ -250,5 +252,12 @@ class StackDriver:
         with phase(f"Releasing the machines of {self.cluster.stack}"):
             lifecycle.park_machines(self.cluster, "idle")
 
-    def notify(self, spec: Spec, title: str, body: str) -> None:
-        notify.send(spec.notify, partial(notify.look_up, self.cluster.vault), title, body)
+    def notify(self, submission: Submission, title: str, body: str) -> None:
+        """This computer may lack the variable that `train` read a URL from, and then uses the cloud watcher's copy."""
+        names = submission.spec.notify
+        if submission.opened.entry and not self.kept_urls and not all(map(os.environ.get, names)):
+            with suppress(LauncherError, OSError):
+                self.kept_urls = self.queue.urls(submission.opened.entry)
+        notify.send(
+            names, lambda name: self.kept_urls.get(name) or notify.look_up(self.cluster.vault, name), title, body
+        )

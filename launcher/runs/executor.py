@@ -62,7 +62,7 @@ class Executor:
             raise Overtaken
         self.announce()
         if (message := announce.message(self.journal.history)) and message.title:
-            self.driver.notify(self.submission.spec, message.title, message.text)
+            self.driver.notify(self.submission, message.title, message.text)
 
     def announce(self) -> None:
         """Say what has happened since the last call, whoever recorded it. The verdict is the caller's to give."""
@@ -173,7 +173,9 @@ class Executor:
         """The run's time and its budget count from here."""
         spec = self.submission.spec
         cap = replace(spec.budget, usd=begin.share) if spec.budget and begin.share else spec.budget
-        self._open_again(replace(spec, cluster=begin.cluster, since=self.clock.now(), budget=cap), queued=False)
+        self.driver.follow(begin.cluster)
+        spec = replace(spec, cluster=begin.cluster, since=self.clock.now(), budget=cap, down=self._is_to_destroy())
+        self._open_again(spec, queued=False)
 
     def _provision(self) -> None:
         """A refusal ends the run only for `train` itself, whose user is there to hear of it."""

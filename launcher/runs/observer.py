@@ -87,7 +87,7 @@ class Driver(Protocol):
     def park(self) -> None:
         """Release the machines, and keep the lease for a queued run."""
 
-    def notify(self, spec: Spec, title: str, body: str) -> None: ...
+    def notify(self, submission: Submission, title: str, body: str) -> None: ...
 
 
 def view_hosts(

@@ -167,7 +167,7 @@ class Watcher:
         if wait.warning and wait.warning != self.warned and not self.executor.quiet:
             log.warning("%s", wait.warning)
             if wait.title and not passive:
-                self.executor.driver.notify(self.submission.spec, wait.title, wait.warning)
+                self.executor.driver.notify(self.submission, wait.title, wait.warning)
         self.warned = wait.warning
 
     @contextmanager

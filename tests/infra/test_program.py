@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from pulumi.runtime.stack import wait_for_rpcs
 
 from launcher.base_output import Base
-from launcher.machines import requests
+from launcher.bucket import requests_bucket_name
 from launcher.machines.config import KEYS
-from pulumi_tpu_stacks import components, program
+from pulumi_tpu_stacks import components, network, program
 from pulumi_tpu_stacks.limits import cron
 from tests.support.rig import CHECKOUT
 
@@ -196,10 +196,14 @@ def test_base_lets_in_only_ssh_and_gives_workers_no_rights_over_machines(declare
     stack = declare(region="us-central1", secrets=["HF_TOKEN"], sshSourceRanges=["203.0.113.7"])
     rules = {tuple(rule["sourceRanges"]): rule["allows"] for rule in stack.all("Firewall")}
     assert rules.pop(("203.0.113.7/32", "35.235.240.0/20")) == [{"protocol": "tcp", "ports": ["22"]}]
+    assert rules.pop((network.WATCHER_RANGE,)) == [{"protocol": "tcp", "ports": ["22"]}]
     assert list(rules) == [("10.64.0.0/10",)]
     on_project = {grant["role"] for grant in stack.all("IAMMember") if "worker@" in grant["member"]}
     assert on_project == {"roles/logging.logWriter", "roles/monitoring.metricWriter"}
-    assert stack.one("SecretIamMember")["secretId"] == stack.one("Secret")["secretId"] == "HF_TOKEN"
+    readers = {
+        (each["secretId"][:11], each["member"].split(":")[1].split("@")[0]) for each in stack.all("SecretIamMember")
+    }
+    assert readers == {("HF_TOKEN", "worker"), ("tpus-notify", "watcher"), ("tpus-notify", "limits")}
     assert {
         (b["name"].startswith("tpus-requests"), b["publicAccessPrevention"], b["forceDestroy"])
         for b in stack.all("Bucket")
@@ -211,9 +215,10 @@ def test_an_existing_bucket_and_secret_are_used_and_never_owned(declare, cloud):
     cloud.storage.add_bucket("lab-data", "US-CENTRAL1")
     cloud.secrets.add("OLD")
     stack = declare(region="us-central1", bucket="gs://lab-data", secrets=["OLD", "NEW"])
-    assert [bucket["name"] for bucket in stack.all("Bucket")] == [requests.bucket_name("gs://lab-data")]
-    assert {grant["bucket"] for grant in stack.all("BucketIAMMember")} == {"lab-data"}
-    assert (stack.one("Secret")["secretId"], len(stack.all("SecretIamMember"))) == ("NEW", 2)
+    assert [bucket["name"] for bucket in stack.all("Bucket")] == [requests_bucket_name("gs://lab-data")]
+    assert {grant["bucket"] for grant in stack.all("BucketIAMMember") if "worker@" in grant["member"]} == {"lab-data"}
+    assert [each["secretId"] for each in stack.all("Secret") if each["secretId"].isupper()] == ["NEW"]
+    assert sum("worker@" in each["member"] for each in stack.all("SecretIamMember")) == 2
     owned = declare({"Bucket": {"name": "lab-data"}}, region="us-central1", bucket="lab-data").all("Bucket")
     assert "lab-data" in [bucket["name"] for bucket in owned]
     with pytest.raises(pulumi.RunError, match="Did you mean us-central1"):

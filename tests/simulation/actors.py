@@ -16,9 +16,10 @@ from launcher.common.home import cache
 from launcher.cost import ledger, metering
 from launcher.history.journal import Journal
 from launcher.history.queue import RunQueue
+from launcher.host.layout import RunKeys
 from launcher.runs.decide import Timeouts
 from launcher.runs.watcher import Watcher
-from tests.simulation.world import KEYS, RUN
+from tests.simulation.world import RUN
 from tests.support.memory import MemoryBucket
 
 REQUEST = 0.05  # seconds that a request takes
@@ -104,7 +105,8 @@ class Actor(Clock):
         self.stage.hand_over()
 
     def locks(self):
-        return [lock for lock in [self.watcher.presence.lock] if lock is not None]
+        presences = self.watcher.presence, self.watcher.attendance
+        return [lock for lock in [each and each.lock for each in presences] if lock is not None]
 
     # The clock
 
@@ -161,6 +163,10 @@ class Actor(Clock):
 
     # The site
 
+    def latest(self):
+        self.request("bucket")
+        return None if self.world.destroyed else self.cluster
+
     def follow(self, cluster):
         assert cluster.lease == self.cluster.lease
 
@@ -180,9 +186,8 @@ class Actor(Clock):
 
     def poll(self, run, attempt):
         hosts, world = self._reachable(), self.world
-        known = {
-            host: world.status(world.jobs[attempt], host) for host in hosts if attempt in world.machine.disks[host]
-        }
+        key = run, attempt
+        known = {host: world.status(world.jobs[key], host) for host in hosts if key in world.machine.disks[host]}
         return {
             host: msgspec.structs.replace(known[host], doomed=self._doomed()) if host in known else None
             for host in hosts
@@ -209,18 +214,19 @@ class Actor(Clock):
             refusal = LauncherError("Preparing failed: it is busy")
             refusal.refused = True
             raise refusal
-        self.prepared = order
+        self.prepared, commit = order, RunKeys(order["run"]).event(order["commit"])
 
         def look():  # as the waiting supervisors do
-            event = world.bucket.read_json(KEYS.event(order["commit"]))
+            event = world.bucket.read_json(commit)
             if event and event.get("nonce") == order["nonce"]:
-                if order["attempt"] not in world.jobs and world.machine and world.machine.generation == before:
+                is_new = (order["run"], order["attempt"]) not in world.jobs
+                if is_new and world.machine and world.machine.generation == before:
                     world.start_job(order)
             elif not event and self.prepared is order and self.world.now < self.dies_at:
                 world.at(world.now + 2, look)
             elif not event:
                 aborted = {"format": 1, "type": "aborted", "at": world.now, "by": "", "reason": "connection lost"}
-                world.bucket.create(KEYS.event(order["commit"]), msgspec.json.encode(aborted))
+                world.bucket.create(commit, msgspec.json.encode(aborted))
 
         self.look = look
         world.at(world.now + 2, look)
@@ -235,14 +241,13 @@ class Actor(Clock):
 
     def signal(self, run, attempt, stop):
         for host in self._reachable():
-            if attempt in self.world.machine.disks[host]:
-                self.world.signal(self.world.jobs[attempt], host, stop)
+            if (run, attempt) in self.world.machine.disks[host]:
+                self.world.signal(self.world.jobs[run, attempt], host, stop)
 
     def save(self, run, attempt, patterns):
         self._reachable()
-        return {
-            host for host in range(self.world.count) if self.world.answers(host) and self.world.upload(attempt, host)
-        }
+        world, job = self.world, self.world.jobs.get((run, attempt))
+        return {host for host in range(world.count) if job and world.answers(host) and world.upload(job, host)}
 
     def save_cut_off(self, run):
         self._reachable()
@@ -261,10 +266,10 @@ class Actor(Clock):
             if self.stage.updating is self:
                 self.stage.updating = None
 
-    def _refuse_if_released(self):
+    def _refuse_if_released(self, restarts=False):
         if (
             self.world.destroyed
-            or self.world.stopped
+            or (self.world.stopped and not restarts)
             or ledger.earliest_release(self.bucket, self.cluster.lease, self.now())
         ):
             raise Released("The machines were released.")
@@ -272,8 +277,10 @@ class Actor(Clock):
     def replace(self, discard, move, check_turn):
         world = self.world
         with self._changing_machines():
-            self._refuse_if_released()
-            if discard and world.machine and str(world.machine.generation) == discard:
+            self._refuse_if_released(restarts=bool(discard))
+            if discard and world.machine and (world.stopped or world.machine.halted):
+                world.stopped, world.machine.halted = False, True
+            elif discard and world.machine and str(world.machine.generation) == discard:
                 unused = world.machine.generation != world.job_generation
                 if not (world.machine.frozen or world.machine.broken or (unused and world.was_out("ssh", 600))):
                     world.faults.append("a healthy machine was deleted")
@@ -323,13 +330,23 @@ class Actor(Clock):
         self.request("api")
 
     def release(self, destroy):
+        if not destroy and self.cluster.kind == "gpu":
+            return self.park()
         with self._changing_machines():
             if self.world.is_out("teardown"):
                 self.sleep(20)
                 raise LauncherError("Could not confirm that the machines are gone.")
             teardown(self.world, self.bucket, self.sleep)
 
-    def notify(self, spec, title, body):
+    def park(self):
+        with self._changing_machines():
+            world, cluster = self.world, self.cluster
+            metering.catch_up(self.bucket, cluster, world.observed(), self.now())
+            metering.order_release(self.bucket, cluster.lease, self.now(), "idle")
+            world.remove(keep_disks=cluster.kind == "gpu")
+            metering.close(self.bucket, cluster.stack, cluster.lease, self.now(), "idle", if_billing=True)
+
+    def notify(self, submission, title, body):
         self.world.notifications.append(title)
 
 

@@ -12,8 +12,9 @@ from launcher.history.journal import Journal
 from launcher.history.state import History
 from launcher.runs.decide import MOST_BAD_REPLACEMENTS, Timeouts, disks_to_keep
 from tests.simulation.actors import Actor, Stage
-from tests.simulation.histories import DUDS, HOUR, RATE, START, begin
-from tests.simulation.world import RUN, World
+from tests.simulation.histories import begin
+from tests.simulation.troubles import DUDS
+from tests.simulation.world import HOUR, RATE, RUN, START, World
 from tests.support import samples
 
 PREEMPTED_AT = START + 600
@@ -22,7 +23,7 @@ PREEMPTED_AT = START + 600
 def play(kind="tpu", outages=(), bad_replacements=(), other_zone=False, notice=0, down=True):
     """A half-hour job, which is allowed its one preemption. Each outage begins then, and has a length."""
     cluster = samples.cluster(kind, 4, RATE, START - 1)
-    world = World(cluster, random.Random(0), 1800, START)
+    world = World(cluster, random.Random(0), {RUN: 1800}, START)
     spec = samples.spec(RUN, cluster, since=START, down=down, policy=Policy(preemptions=1))
     stage, train = Stage(world), begin(world, spec)
     world.at(PREEMPTED_AT, lambda: world.preempt(notice, 0))

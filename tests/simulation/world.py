@@ -1,5 +1,6 @@
 """A cloud, its machines and a training job on a fake clock. It knows the truth that the watcher has to work out."""
 
+import bisect
 import heapq
 import itertools
 import math
@@ -8,13 +9,18 @@ from dataclasses import dataclass, field
 from launcher.cluster import MachineState, Observed
 from launcher.common.errors import Forbidden, LauncherError, NoCapacity
 from launcher.common.records import encode
+from launcher.cost import budget, ledger
 from launcher.cost.records import HostUptime, ReleaseOrder
 from launcher.history.status import Progress, Status, Stop
 from launcher.host.layout import LeaseKeys, RunKeys
 from launcher.host.limits import PEER_GRACE, SAVE_MARGIN
+from launcher.host.monitor import DOWN_DELAY
 from launcher.host.stalls import IDLE_LIMIT
 from tests.support.memory import MemoryBucket
 
+START = 1_800_000_000.0
+HOUR = 3600.0
+RATE = 36.0
 RUN = "sim"
 KEYS = RunKeys(RUN)
 TICK = 2.0  # seconds between the hosts' looks at the bucket
@@ -36,7 +42,19 @@ class Process:
 
 
 @dataclass
+class Truth:
+    """Of one run."""
+
+    keys: RunKeys
+    target: float  # seconds of training
+    useful: float = 0.0  # the most work that any attempt has reached
+    complete: bool = False
+    has_model: bool = False  # whether host 0's last snapshot is in the bucket
+
+
+@dataclass
 class Job:
+    truth: Truth
     attempt: int
     order: dict
     started: float
@@ -66,9 +84,10 @@ class Machine:
 
 
 class World:
-    def __init__(self, cluster, rng, target, start, save_every=300.0, save_time=15.0, startup=40.0, pace=1.0):
-        """`pace` is the share of a running job's time that saves leave for training."""
-        self.cluster, self.rng, self.target = cluster, rng, target
+    def __init__(self, cluster, rng, targets, start, save_every=300.0, save_time=15.0, startup=40.0, pace=1.0):
+        """`targets` are each run's seconds of training. `pace` is the share of a job's time that saves leave it."""
+        self.cluster, self.rng = cluster, rng
+        self.runs = {run: Truth(RunKeys(run), target) for run, target in targets.items()}
         self.save_every, self.save_time, self.startup, self.pace = save_every, save_time, startup, pace
         self.now = start
         self.bucket = MemoryBucket(lambda: self.now)
@@ -76,13 +95,12 @@ class World:
         self.machine, self.jobs, self.job = None, {}, None
         self.timers, self.faults = [], []
         self.billed = 0.0  # seconds of the whole stack
-        self.useful = 0.0  # the most work that any attempt has reached
-        self.complete = False
+        self.readings = [(start, 0.0)]  # of `billed`, in time order
+        self.notifications, self.hosts_ask_for_release = [], False
         self.destroyed = self.stopped = False
         self.outages = {what: [] for what in ("api", "bucket", "ssh", "capacity", "errors", "forbidden", "teardown")}
         self.upload_time = 0.0  # of host 0's last snapshot, once the job is complete
         self.upload_fails = False  # its supervisor gives up on that, and leaves it to the watcher
-        self.has_model = False  # whether that snapshot is in the bucket
         self.refusals = 0  # in a row, of a create or a restart
         self.has_other_zone = False
         self.bad_replacements = []  # what goes wrong with the next replacements: "frozen", or how they boot badly
@@ -113,6 +131,10 @@ class World:
         if to > self.now:
             self.billed += self.share * (to - self.now)
             self.now = to
+            self.readings.append((to, self.billed))
+
+    def billed_by(self, at):
+        return self.readings[max(0, bisect.bisect(self.readings, (at, math.inf)) - 1)][1]
 
     def is_out(self, what):
         return any(start <= self.now < end for start, end in self.outages[what])
@@ -228,37 +250,41 @@ class World:
     def start_job(self, order):
         if self.job and any(process.state == "running" for process in self.job.processes):
             self.faults.append("two jobs on one host")
-        complete = [int(key.split("/")[-2]) for key in self.bucket.objects if key.endswith("commit_success.txt")]
+        truth = self.runs[order["run"]]
+        marks = [item.key for item in self.bucket.items(truth.keys.checkpoints) if item.key.endswith("success.txt")]
+        complete = [int(key.split("/")[-2]) for key in marks]
         if order["resume_step"] != max(complete, default=None):
             self.faults.append(f"resumed from {order['resume_step']}, not from {max(complete, default=None)}")
         work = order["resume_step"] or 0
         processes = [Process(state="running" if self.answers(host) else "lost") for host in range(self.count)]
-        self.job = Job(order["attempt"], order, self.now, work, processes, work, self.now, last_saved=work)
-        self.jobs[self.job.attempt], self.job_generation = self.job, self.machine.generation
+        self.job = Job(truth, order["attempt"], order, self.now, work, processes, work, self.now, last_saved=work)
+        self.jobs[order["run"], order["attempt"]], self.job_generation = self.job, self.machine.generation
         for host in range(self.count):
             if self.answers(host):
-                self.machine.disks[host].add(self.job.attempt)
+                self.machine.disks[host].add((order["run"], order["attempt"]))
 
     def status(self, job, host):
         process, progress = job.processes[host], None
         if host == job.attempt % self.count and job.work > job.first:
             first = {"first_step": int(job.first), "first_at": job.started + self.startup, "longest_gap": 1}
             progress = Progress(
-                step=int(job.work), total=int(self.target), loss="1", speed=None, at=job.active_at, **first
+                step=int(job.work), total=int(job.truth.target), loss="1", speed=None, at=job.active_at, **first
             )
         times = {"started": job.started, "beat": self.now, "active_at": job.active_at, "ended": process.ended}
         ending = {"code": process.code, "cause": process.cause, "saved": process.saved}
         unsaved = (
-            ("model.pt",) if host == 0 and process.code == 0 and job.work >= self.target and not process.saved else ()
+            ("model.pt",)
+            if host == 0 and process.code == 0 and job.work >= job.truth.target and not process.saved
+            else ()
         )
         return Status(state=process.state, progress=progress, unsaved=unsaved, **times, **ending)
 
-    def upload(self, attempt, host):
+    def upload(self, job, host):
         """The host stores its last snapshot. False if its disk is not the one that the attempt ran on."""
-        if attempt not in self.machine.disks[host]:
+        if (job.order["run"], job.attempt) not in self.machine.disks[host]:
             return False
-        self.jobs[attempt].processes[host].saved = True
-        self.has_model |= host == 0 and self.jobs[attempt].work >= self.target
+        job.processes[host].saved = True
+        job.truth.has_model |= host == 0 and job.work >= job.truth.target
         return True
 
     def signal(self, job, host, stop):
@@ -267,15 +293,15 @@ class World:
             process.kill_at = min(process.kill_at, self.now + stop.grace)
             if process.cause is None:
                 process.cause = stop.cause
-                self.bucket.create(KEYS.stop(job.attempt), encode(stop))
+                self.bucket.create(job.truth.keys.stop(job.attempt), encode(stop))
 
     def exit(self, job, host, code):
         process = job.processes[host]
         if process.state == "running":
             process.state, process.code, process.ended = "saving", code, self.now
             if code and process.cause is None:
-                self.bucket.create(KEYS.stop(job.attempt), encode(Stop(cause="failed", grace=PEER_GRACE)))
-            is_model = host == 0 and code == 0 and job.work >= self.target
+                self.bucket.create(job.truth.keys.stop(job.attempt), encode(Stop(cause="failed", grace=PEER_GRACE)))
+            is_model = host == 0 and code == 0 and job.work >= job.truth.target
             process.uploaded_at = self.now + self.upload_time * is_model
             self._save(job, host, fails=is_model and self.upload_fails)
 
@@ -288,15 +314,27 @@ class World:
         else:
             process.state = "exited"
             if not fails:
-                self.upload(job.attempt, host)
-        self.bucket.write(KEYS.status(job.attempt, host), encode(self.status(job, host)))
+                self.upload(job, host)
+            if self.hosts_ask_for_release and all(each.saved for each in job.processes):
+                self._ask_for_release(job)
+        self.bucket.write(job.truth.keys.status(job.attempt, host), encode(self.status(job, host)))
+
+    def _ask_for_release(self, job):
+        """As the last host to finish does, in case no watcher is alive."""
+        spec = self.bucket.read_json(job.truth.keys.event(job.order["opened"]))["spec"]
+        causes, keys = {each.cause for each in job.processes}, LeaseKeys(self.cluster.lease.id)
+        is_retried = any(each.code for each in job.processes) and spec["policy"]["restarts"]
+        if "budget" in causes:
+            self.bucket.write(keys.order("budget"), encode(ReleaseOrder(at=self.now)))
+        elif spec["down"] and causes <= {None, "failed", "cancelled"} and not is_retried:
+            self.bucket.write(keys.order("idle"), encode(ReleaseOrder(at=self.now + DOWN_DELAY)))
 
     def _tick(self):
         job = self.job
         living = [h for h, p in enumerate(job.processes) if p.state == "running" and self.answers(h)] if job else []
         if not living:
             return
-        stop = self.bucket.load(KEYS.stop(job.attempt), Stop)
+        stop = self.bucket.load(job.truth.keys.stop(job.attempt), Stop)
         for cause in ("budget", "deadline"):
             if self.now >= (job.order[f"{cause}_stop"] or math.inf):
                 stop = stop or Stop(cause=cause, grace=SAVE_MARGIN)
@@ -310,7 +348,7 @@ class World:
                 self.signal(job, host, stop)
             if self.now >= process.beat_at:
                 process.beat_at = self.now + BEAT
-                self.bucket.write(KEYS.status(job.attempt, host), encode(self.status(job, host)))
+                self.bucket.write(job.truth.keys.status(job.attempt, host), encode(self.status(job, host)))
         if len(living) == self.count and not job.stuck:
             self._train(job, interrupted=stop is not None)
         elif not job.stuck and self.rng.random() < 0.3:
@@ -322,19 +360,28 @@ class World:
     def _train(self, job, interrupted):
         """An interrupted job saves, then exits 0: the trap for a false success."""
         if job.saving and self.now >= job.saving[1]:
-            self.bucket.write(f"{KEYS.checkpoints}{job.saving[0]}/commit_success.txt", b"")
+            self.bucket.write(f"{job.truth.keys.checkpoints}{job.saving[0]}/commit_success.txt", b"")
             for name in ("commit_success.txt", "shard"):
-                self.bucket.delete(f"{KEYS.checkpoints}{job.last_saved}/{name}")
+                self.bucket.delete(f"{job.truth.keys.checkpoints}{job.last_saved}/{name}")
             job.last_saved, job.saving = job.saving[0], None
-        ending = interrupted or job.work >= self.target
+        ending = interrupted or job.work >= job.truth.target
         if not ending and self.now > job.started + self.startup:
-            job.work, job.active_at = min(job.work + TICK * self.pace, self.target), self.now
-            self.useful = max(self.useful, job.work)
+            job.work, job.active_at = min(job.work + TICK * self.pace, job.truth.target), self.now
+            job.truth.useful = max(job.truth.useful, job.work)
         unsaved = int(job.work) - job.last_saved
         if not job.saving and unsaved >= (1 if ending else self.save_every):
             job.saving = (int(job.work), self.now + self.save_time)
-            self.bucket.write(f"{KEYS.checkpoints}{int(job.work)}/shard", b"")
+            self.bucket.write(f"{job.truth.keys.checkpoints}{int(job.work)}/shard", b"")
         if ending and not job.saving:
-            self.complete |= job.work >= self.target
+            job.truth.complete |= job.work >= job.truth.target
             for host in range(self.count):
                 self.exit(job, host, 0)
+
+
+def bring_up(world, spec):
+    """The stack is up, and `train` is about to open the run."""
+    ledger.record(world.bucket, world.cluster, START - 1, 0, "requested")
+    world.create(0)
+    world.advance(START)
+    ledger.record(world.bucket, world.cluster, START, 1, "created")
+    budget.schedule_budget_release(world.bucket, world.cluster, spec.budget, START, START)

@@ -82,6 +82,8 @@ class MeterProvider(Provider):
             if not unsaved_run:
                 lifecycle.announce_destroy(cluster)
                 lifecycle.unpublish(cluster)
+                if props.get("deferred"):  # Pulumi knows no machines, and could not delete disks that they hold
+                    lifecycle.delete_machines(cluster)
         if unsaved_run:
             with plain_errors():
                 raise LauncherError(

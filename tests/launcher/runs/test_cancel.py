@@ -102,7 +102,7 @@ def ended_with_its_teardown_to_come(state, release):
     driver, journal = session.watcher.observer.driver, session.journal
     journal.append(events.Ended(at=3, by="a", verdict=events.Verdict.CANCELLED))
     journal.append(events.Finished(at=3, by="a", verdict=events.Verdict.CANCELLED, release=True))
-    driver.observe.return_value = Observed(state=state)
+    driver.observe.return_value, driver.queue.entries.return_value = Observed(state=state), []
     if release:
         metering.announce_release(journal.bucket, driver.cluster.lease, 4, release)
     session.driver, session.settle = driver, partial(Session.settle, session)

@@ -14,6 +14,7 @@ from launcher.common.errors import InUse, NoCapacity, Released
 from launcher.cost.records import ReleaseOrder
 from launcher.history import events
 from launcher.history.journal import Journal, claim
+from launcher.history.queue import RunQueue
 from launcher.host.layout import LeaseKeys
 from launcher.host.limits import SAVE_MARGIN
 from launcher.runs import collect, logs
@@ -140,7 +141,8 @@ def test_a_first_start_leaves_released_machines_gone(watcher):
 @pytest.mark.parametrize(("error", "released"), [(NoCapacity("full"), True), (InUse("locked"), False)])
 def test_the_budget_is_held_during_up_and_a_refused_up_spares_only_anothers_machines(error, released):
     bucket, cluster = MemoryBucket(), samples.cluster("tpu", 2, 36.0)
-    driver, held = mock.Mock(cluster=cluster, bucket=bucket, superseded=False), []
+    queue = RunQueue(bucket, bucket, cluster.owner)
+    driver, held = mock.Mock(cluster=cluster, bucket=bucket, queue=queue, superseded=False), []
 
     def provision(_):
         held.append(bucket.load(LeaseKeys(cluster.lease.id).order("budget"), ReleaseOrder).at)
@@ -162,9 +164,9 @@ def test_down_after_a_failed_start_spares_a_run_that_is_still_saving(watcher, cl
     if closed:
         journal.append(events.Closed(at=3, by="a"))
     with (
-        mock.patch.object(start, "open_bucket", lambda _: journal.bucket),
+        mock.patch.object(RunQueue, "of", lambda _, owner: RunQueue(journal.bucket, journal.bucket, owner)),
         mock.patch.object(start, "active_run", lambda _: None),
         mock.patch("launcher.stacks.down.take_down") as down,
     ):
-        start._Start(mock.Mock(stack=mock.Mock(owner=cluster.owner))).abandon(KeyboardInterrupt())
+        start._Start(mock.Mock(stack=mock.Mock(owner=cluster.owner), is_queued=False)).abandon(KeyboardInterrupt())
     assert down.called == closed
