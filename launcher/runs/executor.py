@@ -286,7 +286,7 @@ class Executor:
 
     def _finish(self, finish: FinishRun) -> None:
         spec, end, detail = self.submission.spec, self.submission.last_end, finish.detail
-        if finish.lacks_machines and self.submission.needs_first_machines and spec.sweep and self._leave_sweep():
+        if finish.lacks_machines and self.submission.needs_first_machines and spec.sweep and self._leave_sweep(detail):
             return
         if end and end.lost and end.saved:  # else the hosts are still there, and get another chance
             detail = f"{detail.rstrip('.')}. Not saved: {end.lost}".removeprefix(". ")
@@ -294,11 +294,11 @@ class Executor:
         told = {"verdict": finish.verdict, "detail": detail, "code": finish.code, "cause": finish.cause}
         self.record(events.Finished, **told, release=release)
 
-    def _leave_sweep(self) -> bool:
+    def _leave_sweep(self, reason: str) -> bool:
         """A stack that gets no machines takes no more of its sweep's runs. True if this one goes to another stack."""
         queue, name = self.driver.queue, self.submission.opened.entry
         entries = [entry for entry in queue.entries() if entry.name == name]
-        queue.abandon("the sweep got no machines", self.clock.now(), entries)
+        queue.abandon(reason, self.clock.now(), entries)
         if has_others := queue.holds(self.journal.history):
             self._open_again(self.submission.spec, queued=True)
             self.driver.release(destroy=True)

@@ -68,8 +68,8 @@ class Watcher:
 
     def attend(self) -> None:
         """Tell the cloud's check that the run has a watcher."""
-        entry, driver = self.submission.opened.entry, self.executor.driver
-        if self.attends and entry and driver.cluster.watcher:
+        driver = self.executor.driver
+        if self.attends and driver.cluster.watcher and (entry := self.submission.opened.entry):
             self.attendance = self.attendance or driver.queue.attendance(entry)
             self.attendance.renew(now := self.clock.now())
             self.attendance.enter(now)
