@@ -402,4 +402,5 @@ def _is_bad_replacement(submission: Submission, timeouts: Timeouts) -> bool:
         return True
     if aborts[-1].refused:
         return bool(submission.attempts) and sum(abort.refused for abort in aborts) > SETUP_RETRIES
-    return len(aborts) > BROKEN_RETRIES + 1 and aborts[-1].at - aborts[0].at > timeouts.boot
+    patience = timeouts.boot if submission.replaced else timeouts.connect  # machines from an earlier run have worked
+    return len(aborts) > BROKEN_RETRIES + 1 and aborts[-1].at - aborts[0].at > patience

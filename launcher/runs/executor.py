@@ -1,76 +1,39 @@
 """Carrying out a watcher's decisions. Each is recorded before it takes effect, and can be repeated."""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from msgspec.structs import replace
 
-from launcher.cluster import MachineState
 from launcher.common.errors import (
     BrokenMachine,
     InUse,
     LauncherError,
-    NoCapacity,
     Released,
-    Unavailable,
-    UsageError,
-    bookkeeping,
     is_permanent,
 )
 from launcher.common.naming import slug
-from launcher.common.progress import log, phase
+from launcher.common.progress import phase
 from launcher.common.records import encode
 from launcher.cost import budget
 from launcher.history import events
 from launcher.history.events import Verdict
-from launcher.history.journal import Journal, claim, holder
-from launcher.history.presence import BEAT_EVERY, Presence
-from launcher.history.state import History, Submission
+from launcher.history.journal import claim
+from launcher.history.presence import BEAT_EVERY
 from launcher.history.status import Stop, progress_host
 from launcher.host.layout import LeaseKeys
 from launcher.host.limits import save_before
 from launcher.host.text import pack
 from launcher.machines.interface import Move
-from launcher.runs import actions, announce, decide, handover
+from launcher.runs import actions, closing, decide, handover
 from launcher.runs.actions import Action, Begin, CloseRun, EndAttempt, FinishRun, Launch, Provision, Replace
 from launcher.runs.checkpoints import finding
 from launcher.runs.checkpoints.repair import repair
-from launcher.runs.observer import Observer
+from launcher.runs.recorder import Recorder
 from launcher.runs.symptoms import lost_files
 
 
-class Overtaken(Exception):
-    """Someone else wrote the next event, so what was decided no longer holds."""
-
-
-class Executor:
-    def __init__(self, journal: Journal, observer: Observer, presence: Presence) -> None:
-        self.journal, self.bucket, self.observer, self.presence = journal, journal.bucket, observer, presence
-        self.driver, self.clock, self.timeouts = observer.driver, observer.clock, observer.timeouts
-        self.told = History(journal.history.events)
-        self.quiet = False
-
-    @property
-    def submission(self) -> Submission:
-        return self.journal.history.submission
-
-    def record(self, kind: Callable[..., events.Event], **fields: Any) -> None:
-        self.presence.enter(self.clock.now())
-        if not self.journal.append(kind(at=self.clock.now(), by=self.presence.id, **fields)):
-            raise Overtaken
-        self.announce()
-        if (message := announce.message(self.journal.history)) and message.title:
-            self.driver.notify(self.submission, message.title, message.text)
-
-    def announce(self) -> None:
-        """Say what has happened since the last call, whoever recorded it. The verdict is the caller's to give."""
-        for event in self.journal.history.events[len(self.told.events) :]:
-            self.told.add(event)
-            if not (self.quiet or isinstance(event, events.Finished)) and (message := announce.message(self.told)):
-                log.info("%s", message.text)
-
+class Executor(Recorder):
     def perform(self, action: Action) -> None:
         match action:
             case actions.Stop(cause, grace, detail):
@@ -89,7 +52,7 @@ class Executor:
             case FinishRun():
                 self._finish(action)
             case CloseRun(tear_down):
-                self._close(tear_down)
+                closing.close(self, tear_down)
 
     def stop_hosts(self, stop: Stop) -> None:
         """Through the bucket, which reaches hosts that SSH cannot, and over SSH, which is quicker."""
@@ -140,21 +103,6 @@ class Executor:
             if self.observer.cancel(self.submission):
                 self.driver.stop_waiting()
 
-    def _postpone(self, error: LauncherError) -> None:
-        cause = "capacity" if isinstance(error, NoCapacity) else "outage" if isinstance(error, Unavailable) else "error"
-        wait = decide.back_off(len(self.submission.postponed), self.timeouts)
-        self.record(events.Postponed, reason=str(error), until=self.clock.now() + wait, cause=cause)
-
-    def take_over(self) -> None:
-        if self.journal.history.watcher != self.presence.id:
-            self.record(events.Watching)
-        self.presence.enter(self.clock.now())
-
-    def _check_turn(self) -> None:
-        """A watcher that slept in the middle of a long action must not undo the work of one that took over."""
-        if self.journal.refresh().watcher != self.presence.id:
-            raise Overtaken
-
     def _claim_stack(self) -> bool:
         """False if another run has the stack. That ends this one, or sends it back to the queue."""
         cluster = self.driver.cluster
@@ -174,7 +122,13 @@ class Executor:
         spec = self.submission.spec
         cap = replace(spec.budget, usd=begin.share) if spec.budget and begin.share else spec.budget
         self.driver.follow(begin.cluster)
-        spec = replace(spec, cluster=begin.cluster, since=self.clock.now(), budget=cap, down=self._is_to_destroy())
+        spec = replace(
+            spec,
+            cluster=begin.cluster,
+            since=self.clock.now(),
+            budget=cap,
+            down=handover.is_to_destroy(self.driver, spec),
+        )
         self._open_again(spec, queued=False)
 
     def _provision(self) -> None:
@@ -189,7 +143,7 @@ class Executor:
             return
         try:
             with self.clock.every(BEAT_EVERY, self._while_replacing):
-                self.driver.provision(self._check_turn)
+                self.driver.provision(self.check_turn)
         except LauncherError as error:
             is_final = is_permanent(error) or isinstance(error, Released)
             if cancel := self.observer.cancel(self.submission):
@@ -199,7 +153,7 @@ class Executor:
                     FinishRun(Verdict.FAILED, str(error), error.exit_code, keep_machines=isinstance(error, InUse))
                 )
             else:
-                self._postpone(error)
+                self.postpone(error)
         else:
             self.record(events.Provisioned)
 
@@ -217,10 +171,10 @@ class Executor:
         try:
             doing = "Getting the machines" if self.submission.needs_first_machines else "Replacing the machines"
             with phase(doing), self.clock.every(BEAT_EVERY, self._while_replacing):
-                self.driver.replace(action.discard, move, self._check_turn)
+                self.driver.replace(action.discard, move, self.check_turn)
         except LauncherError as error:
             if not (is_permanent(error) or isinstance(error, Released)):
-                self._postpone(error)
+                self.postpone(error)
                 return
             after = decide.decide(
                 self.submission, self.observer.observe(self.submission, fresh=True), self.timeouts, self.clock.now()
@@ -290,7 +244,7 @@ class Executor:
             return
         if end and end.lost and end.saved:  # else the hosts are still there, and get another chance
             detail = f"{detail.rstrip('.')}. Not saved: {end.lost}".removeprefix(". ")
-        release = not finish.keep_machines and (finish.cause == "budget" or self._is_to_destroy())
+        release = not finish.keep_machines and (finish.cause == "budget" or handover.is_to_destroy(self.driver, spec))
         told = {"verdict": finish.verdict, "detail": detail, "code": finish.code, "cause": finish.cause}
         self.record(events.Finished, **told, release=release)
 
@@ -303,68 +257,3 @@ class Executor:
             self._open_again(self.submission.spec, queued=True)
             self.driver.release(destroy=True)
         return has_others
-
-    def _is_to_destroy(self) -> bool:
-        return self.submission.spec.down or handover.is_down_owed(self.driver)
-
-    def _close(self, tear_down: bool) -> None:
-        submission, driver, run = self.submission, self.driver, self.journal.run
-        assert submission.finished
-        release, problem, kept, handed_over = submission.finished.release, "", False, False
-        if release and tear_down:
-            last = self.journal.history.events[-1]
-            if not (isinstance(last, events.Closing) and last.by == self.presence.id):
-                self.record(events.Closing)
-            driver.observe()
-        has_budget = submission.spec.budget and not submission.queued
-        is_current = bool(release or has_budget) and not driver.superseded
-        ours = is_current and holder(self.bucket, driver.cluster.owner) in (None, run)
-        if release and tear_down and is_current and not ours and submission.queued:
-            handover.owe_down(driver)
-        unsaved = submission.last_end is not None and not submission.last_end.saved
-        if unsaved or (release and tear_down and ours):
-            try:
-                problem, kept = self._save() if unsaved else ("", False)
-                if release and tear_down and ours and not kept:
-                    destroy, now = self._is_to_destroy(), self.clock.now()
-                    handed_over = not handover.release_unless_needed(driver, now, destroy, self.journal.history)
-            except UsageError:
-                raise  # the fault is on this computer, so the run stays open for a watcher that can close it
-            except LauncherError as error:
-                if decide.may_retry_close(submission, self.timeouts, self.clock.now()):
-                    self._postpone(error)
-                    return
-                problem, kept = (
-                    f"its machines may still bill: {error}\nEnd them with: tpus down -s {driver.cluster.stack}",
-                    True,
-                )
-        if kept:  # a later run's teardown would take the files
-            with bookkeeping("cancel the queued runs"):
-                handover.forgive_down(driver)
-                driver.queue.abandon(f"the machines were kept after run {run}", self.clock.now())
-        if ours and has_budget and not (kept or release):
-            self.bucket.delete(LeaseKeys(driver.cluster.lease.id).order("budget"))
-        if submission.needs_first_machines and not (submission.queued or release):
-            with bookkeeping("end a lease that has no machines"):
-                if driver.observe().state == MachineState.MISSING and not driver.superseded:
-                    driver.park()
-        self.record(events.Closed, released=release and ours and not (kept or handed_over), problem=problem)
-        if submission.opened.entry and not submission.spec.sweep:
-            with suppress(Unavailable):  # the cloud watcher then does it
-                driver.queue.remove(submission.opened.entry, may_notify=bool(submission.spec.notify))
-
-    def _save(self) -> tuple[str, bool]:
-        """Have hosts that could not save try again. Returns what went wrong, and whether the machines must be kept."""
-        submission, end = self.submission, self.submission.last_end
-        assert submission.finished and end
-        lost = f"these files are not in the bucket: {end.lost or 'the last that the job wrote'}"
-        try:
-            saved = self.driver.save(self.journal.run, submission.attempts[-1].number, submission.spec.collect)
-        except LauncherError as error:
-            if submission.finished.verdict == Verdict.OVER_BUDGET:
-                return lost, False
-            unanswered = submission.finished.release and not getattr(error, "refused", False)
-            if unanswered and decide.may_retry_close(submission, self.timeouts, self.clock.now()):
-                raise
-            return f"the machines were kept, as {lost}. {error}", True
-        return "" if saved >= set(end.unsaved_hosts) else lost, False

@@ -1,5 +1,6 @@
 """Releasing a stack's machines only after the last run of its queue."""
 
+from launcher.history.events import Spec
 from launcher.history.state import History
 from launcher.host.layout import LeaseKeys
 from launcher.runs import turns
@@ -9,6 +10,10 @@ from launcher.runs.observer import Driver
 def is_down_owed(driver: Driver) -> bool:
     """Whether a run with --down has left the teardown to the runs after it."""
     return driver.bucket.exists(LeaseKeys(driver.cluster.lease.id).down)
+
+
+def is_to_destroy(driver: Driver, spec: Spec) -> bool:
+    return spec.down or is_down_owed(driver)
 
 
 def owe_down(driver: Driver) -> None:

@@ -44,12 +44,15 @@ def health(session: Session, earlier: Health | None = None, elapsed: float = 0) 
     rows = host_health.rows(hosts, session.timeouts.stale if live else -1)
     same = earlier.hosts if earlier and earlier.attempt == status.attempt else ()
     problems = host_health.problems(hosts, rows, same, elapsed)
-    if (
-        not (live or status.finished)
+    advice = f"Run: tpus watch {session.name}"
+    if status.watcher_problem:
+        problems.append(f"{status.watcher.capitalize()} cannot start: {status.watcher_problem} {advice}")
+    elif (
+        not (live or status.finished or status.watcher)
         and history.submission.attempts
         and clock.now() - (status.last_watched or 0) > UNWATCHED
     ):
-        problems.append(f"Nobody is watching, so the run is not recovered. Run: tpus watch {session.name}")
+        problems.append(f"Nobody is watching, so the run is not recovered. {advice}")
     run_ledger = RunLedger.read(session.bucket, history)
     eta = host_health.eta(hosts) if status.state == "running" else None
     hourly = session.driver.cluster.price.hourly

@@ -200,6 +200,7 @@ class Observer:
         self.spent = budget.spent(driver.bucket, cluster, spec.budget, spec.since, now) if spec.budget else 0.0
         # The budget's order assumes that the machines never stop billing, so a preemption can make it early.
         unspent = spec.budget is None or self.spent < 0.99 * spec.budget.usd
+        unspent |= machines.state == MachineState.UNKNOWN  # the ledger may have missed such a preemption, too
         unspent &= machines.state != MachineState.STOPPED
         release = ledger.earliest_release(driver.bucket, cluster.lease, now, budget_order=not unspent)
         self.release = release.cause if release else "destroy" if driver.superseded else None

@@ -17,8 +17,9 @@ from launcher.history.state import Submission
 from launcher.runs import decide
 from launcher.runs.actions import Action, CloseRun, EndAttempt, FinishRun, Launch, Provision, Stop, Wait
 from launcher.runs.decide import Timeouts
-from launcher.runs.executor import Executor, Overtaken
+from launcher.runs.executor import Executor
 from launcher.runs.observer import Driver, Observer
+from launcher.runs.recorder import Overtaken
 
 
 def _outage(error: Unavailable | OSError) -> str:

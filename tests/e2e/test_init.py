@@ -85,6 +85,11 @@ def test_the_wheel_installs_no_package_named_training(installed):
     assert names == {"launcher", "pulumi_tpu_stacks", "_tpu_stacks_trainer.py", "tpu_stacks_trainer.pth"}
 
 
+def test_the_wheel_has_what_runs_in_the_cloud(installed):
+    assert (installed / "launcher/cloud_watcher/requirements.lock").exists()
+    assert (installed / "pulumi_tpu_stacks/release.yaml").exists()
+
+
 def test_on_this_computer_the_installed_trainer_is_the_last_resort(installed, repository, run):
     def where():
         code = f"import site; site.addsitedir({str(installed)!r}); import training; print(*training.__path__)"

@@ -12,7 +12,7 @@ from launcher.common.errors import Released, Unavailable
 from launcher.machines import machines_of, requests
 from launcher.machines.interface import Move
 from launcher.machines.lifecycle import delete_machines, replace_machines
-from launcher.runs.executor import Overtaken
+from launcher.runs.recorder import Overtaken
 from launcher.stacks.down import take_down
 from launcher.stacks.plan import plan
 from launcher.stacks.up import bring_up

@@ -8,6 +8,7 @@ import tarfile
 from tests.support.rig import CHECKOUT
 
 RELEASE_0_2 = "a0d0b9a"
+RELEASE_0_3 = "782662e"
 LAST_WITH_A_COPIED_PROGRAM = "5736286"
 
 

@@ -66,9 +66,10 @@ def preview(rig, stack):
 
 
 def assert_kept(rig, stack):
-    """A base gains the bucket for requests, and nothing else is created, replaced or deleted."""
-    changed = [(op, urn.rpartition("::")[2]) for op, urn in preview(rig, stack) if op not in ("same", "update")]
-    assert changed == ([("create", "requests")] if stack in BASES else [])
+    """A base gains the requests bucket and what the cloud watcher needs. Nothing is replaced or deleted."""
+    changed = {(op, urn.rpartition("::")[2]) for op, urn in preview(rig, stack) if op not in ("same", "update")}
+    gains = ("requests", "watcher", "notify", "subnet-watcher") if stack in BASES else ()
+    assert changed == {("create", name) for name in gains}
 
 
 @pytest.fixture(scope="module")
