@@ -132,9 +132,9 @@ class Pod:
 
 
 @contextmanager
-def local_pod(folder: Path, hosts: int, tree: Path) -> Iterator[Pod]:
+def local_pod(folder: Path, hosts: int, tree: Path, **config: object) -> Iterator[Pod]:
     with Rig(folder) as rig:
-        rig.configure("local", hosts=hosts)
+        rig.configure("local", hosts=hosts, **config)
         rig.up("local")
         pod = Pod(rig, "local", LocalPod(Path(rig.cluster().name)).hosts(), tree)
         try:

@@ -213,8 +213,8 @@ start_watcher_if_needed:
                   - status: ${default(map.get(refusal, "code"), 500)}
             - unless_it_may_pass:
                 switch:
-                  - condition: ${status >= 500}
-                    return: false
+                  - condition: ${status >= 500 or status == 409 or status == 429}
+                    raise: ${refusal}
     - unless_all_is_well:
         switch:
           - condition: ${problem == ""}
@@ -229,8 +229,8 @@ start_watcher_if_needed:
     - finish:
         return: ${first_reported + 86400 < sys.now()}
 
-# Starts it unless it runs. If its last three starts after `since` all failed within minutes, the next waits for five
-# minutes, and the result says why. Otherwise the result is empty.
+# Starts it unless it runs. If its last three starts after `since` each failed within half an hour, the next waits for
+# five minutes, and the result says why. Otherwise the result is empty.
 start_watcher:
   params: [queue, since]
   steps:
@@ -263,7 +263,7 @@ start_watcher:
             - date_it:
                 assign:
                   - began: ${time.parse(start.createTime)}
-                  - was_short: ${time.parse(start.completionTime) < began + 600}
+                  - was_short: ${time.parse(start.completionTime) < began + 1800}
             - count_if_failed:
                 switch:
                   - condition: ${began >= since and was_short and not("succeededCount" in start)}
@@ -460,7 +460,7 @@ read_record:
     - parse_unless_parsed:
         switch:
           - condition: ${record == null}
-            return: null
+            return: ${null}
           - condition: ${get_type(record) != "map"}
             return: ${json.decode(record)}
     - finish:
@@ -486,7 +486,7 @@ request_unless_missing:
             - unless_missing:
                 switch:
                   - condition: ${default(map.get(error, "code"), 0) == 404}
-                    return: null
+                    return: ${null}
             - pass_on:
                 raise: ${error}
     - finish:

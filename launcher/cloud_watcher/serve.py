@@ -46,6 +46,8 @@ class QueueWatcher:
             ended = "" if has_begun else turns.lease_end(queue.data, driver.cluster.lease, now)
             if journal and not ended:
                 self._watch(driver, journal)
+                if not entry.is_sweep:
+                    queue.attendance(entry.name).erase()  # that of a command that was killed
                 return True
             self._wind_up(driver, entries, ended, journal)
         if soon := [each.due for each in queue.entries() if now < each.due < now + 2 * HEAD_START]:

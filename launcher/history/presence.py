@@ -36,9 +36,13 @@ class Presence:
     def leave(self) -> None:
         if self.lock is not None:
             lock, self.lock = self.lock, None
-            with os.fdopen(lock), suppress(Unavailable, OSError):
-                self.bucket.delete(self.folder + self.id)
-                cache("watchers", self.id).unlink(missing_ok=True)
+            with os.fdopen(lock):
+                self.erase()
+
+    def erase(self) -> None:
+        with suppress(Unavailable, OSError):
+            self.bucket.delete(self.folder + self.id)
+            cache("watchers", self.id).unlink(missing_ok=True)
 
     def rival(self, watcher: str, now: float) -> Beat | None:
         """The sign of life of `watcher`, if that is another watcher and it is alive."""

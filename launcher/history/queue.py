@@ -26,7 +26,7 @@ MOST_ENTRIES = 1000  # so that listing them takes one request
 class Entry(Record, frozen=True, kw_only=True):
     name: str  # entries sort by it
     at: float  # when it was written
-    due: float  # no run of it starts earlier
+    due: float  # no run of it starts earlier; 0 for one that was never queued
     runs: tuple[str, ...]  # one, a sweep's, or none where `verify` tests the cloud watcher
     code: str = ""  # the digest of the launcher that wrote it, which the cloud watcher runs
     notify: str = ""  # where the URLs of --notify are kept
@@ -114,7 +114,8 @@ class RunQueue:
 
     def waiting(self) -> list[History]:
         """The runs that have yet to get their turn, in order."""
-        lookups = [partial(self.journal_of, entry, run) for entry in self.entries() for run in entry.runs]
+        queued = [entry for entry in self.entries() if entry.due]
+        lookups = [partial(self.journal_of, entry, run) for entry in queued for run in entry.runs]
         return [each.history for each in self.data.together(*lookups) if each and each.history.submission.is_waiting]
 
     def abandon(self, reason: str, now: float, entries: Sequence[Entry] | None = None) -> list[str]:

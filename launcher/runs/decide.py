@@ -260,7 +260,7 @@ class _During:
         if self.culprit:
             return self.stop("failed", PEER_GRACE, f"host {self.culprit.index} failed")
         if self.cut_off:
-            return Wait(f"SSH to {named_hosts(self.cut_off)} is lost. The job goes on; check your network.")
+            return Wait(f"No answer over SSH from {named_hosts(self.cut_off)}. The job goes on regardless.")
         if not progress_host(self.hosts) and (silence := silent_for(self.hosts)) > SILENCE:
             reached = SILENCE * 2 ** int(math.log2(silence / SILENCE))  # so that it is said once for each doubling
             return Wait(describe_silence(self.hosts, reached), title=f"{self.submission.spec.run} is silent")

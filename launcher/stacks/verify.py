@@ -72,9 +72,14 @@ def verify(stack: PulumiStack, options: Options | None = None) -> list[Check]:
             if unread
             else f"each host read another's write in {cluster.store}",
         ),
-        *([_limits(cluster)] if traits_of(cluster).is_cloud else []),
-        *([check_watcher(cluster)] if cluster.watcher else []),
+        *_unattended(cluster),
     ]
+
+
+def _unattended(cluster: Cluster) -> list[Check]:
+    """The check of the limits is what starts the cloud watcher, so without it there is nothing to wait for."""
+    checks = [_limits(cluster)] if traits_of(cluster).is_cloud else []
+    return [*checks, check_watcher(cluster)] if cluster.watcher and all(check.ok for check in checks) else checks
 
 
 def _limits(cluster: Cluster) -> Check:

@@ -22,12 +22,12 @@ def check_watcher(cluster: Cluster) -> Check:
     queue.add(entry)
     try:
         with phase("Starting the cloud watcher" if entry.code else "Starting the background watcher"):
+            with suppress(LauncherError):  # the check also runs by itself, once a minute
+                machines_of(cluster).hurry_check()
             for waited in api.rounds(TIMEOUT, longest_pause=5):
                 if report := queue.report(entry.name):
                     passed = f"it started and reached every host in {duration(waited)}"
                     return Check(name="watcher", ok=not report.problem, detail=report.problem or passed)
-                with suppress(LauncherError):  # the check also runs by itself, once a minute
-                    machines_of(cluster).hurry_check()
     finally:
         queue.remove(entry.name, may_notify=False)
     advice = f"See what `tpus status -s {cluster.stack}` says of the limits, whose check starts it"

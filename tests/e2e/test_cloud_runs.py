@@ -46,6 +46,7 @@ def test_the_main_job_on_a_v4_32(world, monkeypatch):
         "collective": True,
         "checkpoints": True,
         "limits": True,
+        "watcher": True,
     }  # its hosts are CPUs
     with monkeypatch.context() as patch:
         patch.setitem(cloud.iam.roles, "roles/workflows.invoker", set())
@@ -83,7 +84,7 @@ def test_two_watchers_elsewhere_replace_a_preempted_tpu_once_and_tear_down(world
 def test_one_preempted_gpu_vm_is_started_again_and_the_cloud_holds_the_budget(world):
     cloud, rig = world
     rig.up("base-us-central1")
-    rig.configure("l4", hosts=2, hourlyRate=1)
+    rig.configure("l4", hosts=2, hourlyRate=1, watcher=False)
     job = Counter(rig, "gpus")
     train = rig.popen("tpus", *job.train("--up", "--max-cost", "1", stack="l4"))
     job.waits(1)

@@ -12,6 +12,7 @@ from launcher.common.records import encode
 from launcher.history import events
 from launcher.history.journal import Journal
 from launcher.host.layout import StackKeys
+from launcher.stacks.watcher_check import check_watcher
 from tests.standins.cloud import Cloud
 from tests.standins.fixtures import plant
 from tests.standins.web import Request
@@ -118,7 +119,7 @@ def test_a_run_is_recovered_and_torn_down_with_no_laptop_and_read_from_another(r
     assert len({event.by for event in history.events}) == 3, "the laptop came back, and only followed"
     assert titles(received) == ["alone preempted", "alone resumed", "alone succeeded"]
     assert (cloud.meter.running, cloud.run.denied, cloud.tpus.most_at_once) == ([], [], 1)
-    assert not stored_anywhere(cloud, rig, "hunter2")
+    assert not stored_anywhere(cloud, rig, url)
     assert [bool(each.failure) for each in cloud.run.executions] == [True, False]
 
     with Rig(tmp_path, cloud.env) as other:  # it has no Pulumi state, and at last no project
@@ -202,6 +203,25 @@ def test_a_job_that_forges_the_bucket_gains_nothing_from_the_watcher(rig, cloud,
     assert (cloud.machine("forged").body["acceleratorType"], len(cloud.machines)) == ("v6e-4", 2)
 
 
+def test_verify_tells_what_kept_the_watcher_from_installing_its_packages(rig, cloud):
+    new_stack(rig, "offline")
+    rig.up("offline")
+    cloud.run.more_env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": ""}
+    with rig.active():
+        found = check_watcher(rig.cluster("offline"))
+    assert (found.ok, "pip could not install its packages" in found.detail) == (False, True)
+    rig.destroy("offline")
+
+
+def test_a_sweep_on_copies_finishes_and_releases_them_with_no_command_running(rig, cloud):
+    new_stack(rig, "grid")
+    options = "--copies", "2", "--max-cost", "30", "--detach", "--yes", "-p", "x=0,1,0"
+    rig.tpus("sweep", "-s", "grid", "--no-jax", "--name", "grid", *options, "--", "exit {x}")
+    ends = [until(rig, f"grid-{number}", lambda history: history.submission.closed).state for number in (1, 2, 3)]
+    wait_for(lambda: cloud.is_empty)
+    assert (ends, cloud.run.denied) == (["succeeded", "failed", "succeeded"], [])
+
+
 def test_a_watcher_that_cannot_start_says_why_and_the_limits_hold(rig, cloud):
     new_stack(rig, "broken")
     cloud.run.failure = "Image 'python:3.12-slim' not found."
@@ -219,7 +239,7 @@ def test_a_watcher_that_cannot_start_says_why_and_the_limits_hold(rig, cloud):
     assert cloud.is_empty
     assert "hunter2" not in json.dumps(cloud.scheduler.runs)
     rig.destroy("broken")
-    assert not stored_anywhere(cloud, rig, "hunter2")
+    assert not stored_anywhere(cloud, rig, url)
 
 
 @pytest.mark.parametrize("kind", [{"maxHours": 9}, {"accelerator": "t4"}], ids=["tpu", "gpu"])

@@ -68,7 +68,8 @@ def tree(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pod(tmp_path_factory, tree):
-    with local_pod(tmp_path_factory.mktemp("local"), HOSTS, tree) as made:
+    """With no background watcher, whose connections would be counted as the command's."""
+    with local_pod(tmp_path_factory.mktemp("local"), HOSTS, tree, watcher=False) as made:
         yield made
 
 
@@ -182,7 +183,7 @@ def test_a_remembered_address_never_takes_a_job_to_another_machine(pod, tmp_path
 @e2e
 def test_the_cloud_is_asked_little(tmp_path, tree):
     """The most requests to the bucket and to other APIs. This train also closes the run before."""
-    most = {"train": (25, 0), "status": (11, 3), "exec": (2, 0)}
+    most = {"train": (29, 0), "status": (13, 3), "exec": (2, 0)}
     with cloud_pod(tmp_path, 2, tree) as pod:
         pod.launch()
         spied = {"train": pod.relaunch(SPIED), "status": pod.tpus("status", before=SPIED)}

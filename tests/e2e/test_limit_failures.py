@@ -63,7 +63,7 @@ def test_both_of_a_regions_first_jobs_are_made_and_a_sound_check_is_not_mentione
     ("role", "reason"),
     [
         ("tpusRelease", "the release workflow failed: its account lacks the permission tpu.nodes.delete."),
-        ("objectViewer", "the release workflow failed: Permission 'storage.objects.get' denied"),
+        ("objectViewer", "the release workflow failed: Permission 'storage.objects.list' denied"),
         ("invoker", "Cloud Scheduler could not start the release workflow"),
     ],
 )

@@ -40,7 +40,7 @@ def watchers(rig):
 
 
 def is_gone(rig):
-    return not (list(rig.home.glob("hosts/*/")) or watchers(rig) or list(rig.bucket.glob("queues/*/[0-9]*")))
+    return not (list(rig.home.glob("hosts/*/")) or watchers(rig) or list(rig.bucket.glob("queues/*/*")))
 
 
 def test_runs_go_in_order_with_their_own_code_and_the_last_one_tears_down(rig):
@@ -117,8 +117,8 @@ def test_hosts_are_released_until_a_run_is_due_and_down_cancels_the_queue(rig):
     queue(rig, "soon", "true", "--up", "--down", "--start-at", at(8))
     soon = closed(rig, "soon")
     assert (soon.state, soon.attempts[0].started.at >= soon.events[0].spec.since) == ("succeeded", True)
-    found = rig.json("status", "-s", "local")
-    assert (found["state"], [each["name"] for each in found["queue"]]) == ("missing", ["tomorrow"])
+    wait_for(lambda: rig.json("status", "-s", "local")["state"] == "missing")
+    assert [each["name"] for each in rig.json("status", "-s", "local")["queue"]] == ["tomorrow"]
     wait_for(lambda: not watchers(rig))
     waiting = rig.popen("tpus", "wait", "-s", "local")
     assert "tomorrow" in rig.tpus("down", "-s", "local").stderr
@@ -139,4 +139,4 @@ def test_a_sweep_in_place_goes_on_by_itself_and_leaves_the_stack_up(rig):
     assert rig.tpus(*words, "--", "exit {x}").stdout.split() == ["s-1", "s-2", "s-3"]
     assert [closed(rig, f"s-{number}").state for number in (1, 2, 3)] == ["succeeded", "failed", "succeeded"]
     wait_for(lambda: not watchers(rig))
-    assert (rig.json("status", "-s", "local")["state"], list(rig.bucket.glob("queues/*/[0-9]*"))) == ("ready", [])
+    assert (rig.json("status", "-s", "local")["state"], list(rig.bucket.glob("queues/*/*"))) == ("ready", [])

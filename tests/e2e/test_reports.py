@@ -17,7 +17,7 @@ pytestmark = pytest.mark.e2e
 @pytest.fixture
 def rig(tmp_path):
     with Rig(tmp_path) as made, made.active():
-        made.configure("local", hourlyRate=3600)
+        made.configure("local", hourlyRate=3600, watcher=False)  # so that a run stays as a test leaves it
         yield made
 
 

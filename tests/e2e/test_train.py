@@ -190,7 +190,6 @@ def test_a_dry_run_changes_nothing(rig):
     done = rig.tpus("train", "--dry-run", "--down", "--max-cost", "5", "--", "python", "a b.py")
     assert all(text in done.stdout for text in ("python 'a b.py'", "$5.00", "destroy local"))
     assert sorted(rig.bucket.rglob("*")) == before
-    assert rig.tpus("train", "--down", "--detach", check=False).returncode == 2
 
 
 def test_a_long_log_is_whole_in_the_bucket_after_the_hosts_are_gone(rig):

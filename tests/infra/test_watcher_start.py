@@ -11,7 +11,7 @@ from launcher.history.presence import EXPIRY
 from launcher.history.queue import HEAD_START, entry_name
 from pulumi_tpu_stacks.releaser import WORKFLOW
 from tests.standins.web import Reply, as_json, timestamp
-from tests.standins.workflows import Execution
+from tests.standins.workflows import Execution, Raised
 from tests.support.rig import CHECKOUT
 
 NOW = 1_800_000_000
@@ -46,7 +46,10 @@ class Google:
 
     def check(self, deadline=0):
         argument = ARGUMENT | {"deadline": deadline, "queue": QUEUE, "jobs": ["check"]}
-        Execution(self.send, NOW).run(WORKFLOW.read_text(), argument)
+        try:
+            Execution(self.send, NOW).run(WORKFLOW.read_text(), argument)
+        except Raised:
+            self.done.append("fail")
         return self.done
 
 
@@ -71,7 +74,8 @@ def start(ago, lasted=None):
         (Google(0, starts=[start(100, 10), start(200, 10), start(300, 10)]), ["report"]),
         (Google(0, starts=[start(400, 10), start(500, 10), start(600, 10)]), ["start", "report"]),
         (Google(0, starts=[start(100, 10), start(200, 10), start(1000, 10)]), ["start"]),  # one predates the entry
-        (Google(0, run_status=503), ["start"]),
+        (Google(0, run_status=503), ["start", "fail"]),
+        (Google(0, starts=[start(100, 10) | {"createTime": "soon"}]), ["fail"]),
         (Google(0, run_status=403), ["start", "report"]),
     ],
 )

@@ -98,7 +98,7 @@ def test_a_crash_waits_for_the_cloud_to_admit_to_a_preemption():
 
 
 def test_lost_ssh_with_fresh_heartbeats_only_warns():
-    assert "SSH to hosts 0-1 is lost" in action(cut_off(20), cut_off(20)).warning
+    assert "No answer over SSH from hosts 0-1" in action(cut_off(20), cut_off(20)).warning
 
 
 def test_a_silent_host_stops_the_rest_and_ends_the_attempt_in_bounded_time():
