@@ -14,7 +14,8 @@ main:
           - due: ${args.deadline > 0 and args.deadline <= sys.now()}
           # An update may still make a machine in the first minutes after a limit, so the check ends only later.
           - is_long_due: ${args.deadline > 0 and args.deadline + 300 <= sys.now()}
-          - has_given_up: false
+          # With no watcher to close them, open runs keep the check only until the deadline.
+          - has_given_up: ${is_long_due and default(map.get(args, ["queue", "watcher"]), "") == ""}
           - failure: null
           - no_prefix: [""]  # the targets of a job that names no zones are whole URLs
     - read_orders:

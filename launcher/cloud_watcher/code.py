@@ -20,8 +20,8 @@ def _files() -> dict[str, bytes]:
 
 
 def upload(cluster: Cluster) -> str:
-    """Returns the digest that names it. Only a Cloud Run job needs it, so for other stacks that is empty."""
-    return _upload(cluster.store) if cluster.watcher and cluster.watcher.job else ""
+    """Returns the digest that names it. A cloud stack may get its watcher at any time, and `local` needs none."""
+    return _upload(cluster.store) if cluster.project else ""
 
 
 @cache

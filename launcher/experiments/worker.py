@@ -72,12 +72,13 @@ class _ToSweep(logging.Handler):
 
 
 def work(queue: RunQueue, name: str) -> None:
-    """Watch the runs of one entry until it has left the queue. Other entries are their own watchers' business."""
+    """Watch the runs of one entry until it has left the queue. Others are the cloud watcher's, if there is one."""
 
     @contextmanager
     def open_driver(entry: Entry, journal: Journal | None) -> Iterator[StackDriver | None]:
         is_ours = (journal.history.submission.opened.entry if journal else entry.name) == name
-        cluster = lifecycle.published(queue.data.url, queue.owner) if is_ours else None
+        cluster = lifecycle.published(queue.data.url, queue.owner)
+        cluster = cluster if cluster and (is_ours or not cluster.watcher) else None
         with closing(StackDriver(cluster, current=True)) if cluster else nullcontext() as driver:
             yield driver
 

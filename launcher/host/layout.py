@@ -38,6 +38,7 @@ class StackKeys:
     def __init__(self, owner: str) -> None:
         self.cluster = f"stacks/{owner}/cluster.json"  # a copy of the stack's output, while it is up
         self.claims = f"stacks/{owner}/claims/"  # numbered; the last one names the stack's current run
+        self.down = f"stacks/{owner}/down.json"  # the entries to which a run with --down has left the teardown
 
 
 class LeaseKeys:
@@ -45,7 +46,6 @@ class LeaseKeys:
         self.root = f"leases/{lease}/"
         self.uptimes = self.root + "lives/"  # a record for each boot of a TPU's first two hosts, rewritten while up
         self.release = self.root + "release.json"
-        self.down = self.root + "down"  # exists once a run with --down has left the teardown to the runs after it
 
     def order(self, cause: str) -> str:
         """`cause` is budget or idle."""

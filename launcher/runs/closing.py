@@ -25,18 +25,20 @@ def close(recorder: Recorder, tear_down: bool) -> None:
         last = recorder.journal.history.events[-1]
         if not (isinstance(last, events.Closing) and last.by == recorder.presence.id):
             recorder.record(events.Closing)
+        if submission.queued and (latest := driver.latest()):  # the stack may have a newer lease than it was queued on
+            driver.follow(latest)
         driver.observe()
     has_budget = submission.spec.budget and not submission.queued
     is_current = bool(release or has_budget) and not driver.superseded
     ours = is_current and holder(recorder.bucket, driver.cluster.owner) in (None, run)
     if release and tear_down and is_current and not ours and submission.queued:
-        handover.owe_down(driver)
+        handover.owe_down(driver, driver.queue.entries())
     unsaved = submission.last_end is not None and not submission.last_end.saved
     if unsaved or (release and tear_down and ours):
         try:
             problem, kept = _save(recorder) if unsaved else ("", False)
             if release and tear_down and ours and not kept:
-                destroy, now = handover.is_to_destroy(driver, submission.spec), recorder.clock.now()
+                destroy, now = handover.is_to_destroy(driver, submission), recorder.clock.now()
                 handed_over = not handover.release_unless_needed(driver, now, destroy, recorder.journal.history)
         except UsageError:
             raise  # the fault is on this computer, so the run stays open for a watcher that can close it
@@ -50,7 +52,6 @@ def close(recorder: Recorder, tear_down: bool) -> None:
             )
     if kept:  # a later run's teardown would take the files
         with bookkeeping("cancel the queued runs"):
-            handover.forgive_down(driver)
             driver.queue.abandon(f"the machines were kept after run {run}", recorder.clock.now())
     if ours and has_budget and not (kept or release):
         recorder.bucket.delete(LeaseKeys(driver.cluster.lease.id).order("budget"))

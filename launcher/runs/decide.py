@@ -225,7 +225,8 @@ class _During:
             return self.cancelled("its hosts were told to stop", SAVE_MARGIN)
         for limit in ("budget", "deadline"):
             if limit in self.causes or limit == _limit(self.submission, self.seen, self.now):
-                if limit not in self.causes and self.cut_off and self.state == MachineState.UNKNOWN:
+                is_unseen = self.state == MachineState.UNKNOWN and not all(host.reachable for host in self.hosts)
+                if limit not in self.causes and is_unseen:
                     return None  # billing may have ended unseen; hosts that live know the limit themselves
                 return EndAttempt(*_RELEASES[limit], cause=limit) if self.settled else self.stop(limit, SAVE_MARGIN)
         return None

@@ -127,7 +127,7 @@ class Executor(Recorder):
             cluster=begin.cluster,
             since=self.clock.now(),
             budget=cap,
-            down=handover.is_to_destroy(self.driver, spec),
+            down=handover.is_to_destroy(self.driver, self.submission),
         )
         self._open_again(spec, queued=False)
 
@@ -244,7 +244,9 @@ class Executor(Recorder):
             return
         if end and end.lost and end.saved:  # else the hosts are still there, and get another chance
             detail = f"{detail.rstrip('.')}. Not saved: {end.lost}".removeprefix(". ")
-        release = not finish.keep_machines and (finish.cause == "budget" or handover.is_to_destroy(self.driver, spec))
+        release = not finish.keep_machines and (
+            finish.cause == "budget" or handover.is_to_destroy(self.driver, self.submission)
+        )
         told = {"verdict": finish.verdict, "detail": detail, "code": finish.code, "cause": finish.cause}
         self.record(events.Finished, **told, release=release)
 

@@ -139,7 +139,7 @@ class Observer:
         well = attempt and all(h.reachable and h.status and h.status.state == "running" for h in hosts)
         self.is_fresh = fresh or self.clock.now() - self.asked_at >= self.timeouts.ask_cloud / (1 if well else 8)
         if self.is_fresh:
-            self._ask_cloud(spec, hosts)
+            self._ask_cloud(submission, hosts)
         age = None
         terminated = any(host.status and host.status.code == TERMINATED and not host.status.cause for host in hosts)
         if attempt and terminated:
@@ -190,9 +190,9 @@ class Observer:
         cancel = self.driver.bucket.load(RunKeys(submission.spec.run).cancel, Cancel)
         return cancel if cancel and cancel.opened == submission.number else None
 
-    def _ask_cloud(self, spec: Spec, hosts: tuple[HostView, ...]) -> None:
+    def _ask_cloud(self, submission: Submission, hosts: tuple[HostView, ...]) -> None:
         """The release is read after the machines, since it is written before they go."""
-        driver = self.driver
+        driver, spec = self.driver, submission.spec
         machines = driver.observe()
         cluster, now = driver.cluster, self.clock.now()
         if not driver.superseded:
@@ -201,7 +201,7 @@ class Observer:
         # The budget's order assumes that the machines never stop billing, so a preemption can make it early.
         unspent = spec.budget is None or self.spent < 0.99 * spec.budget.usd
         unspent |= machines.state == MachineState.UNKNOWN  # the ledger may have missed such a preemption, too
-        unspent &= machines.state != MachineState.STOPPED
+        unspent &= machines.state != MachineState.STOPPED or submission.replacing is not None
         release = ledger.earliest_release(driver.bucket, cluster.lease, now, budget_order=not unspent)
         self.release = release.cause if release else "destroy" if driver.superseded else None
         self.machines, self.asked_at = machines, now

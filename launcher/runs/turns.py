@@ -7,7 +7,7 @@ from launcher.bucket.base import Bucket
 from launcher.cluster import Lease
 from launcher.cost import ledger, spans
 from launcher.cost.records import Release
-from launcher.history.journal import Journal, summarised
+from launcher.history.journal import Journal, histories
 from launcher.history.queue import Entry, RunQueue
 from launcher.history.state import History
 from launcher.host.layout import LeaseKeys
@@ -50,7 +50,7 @@ def next_turn(queue: RunQueue, entries: Sequence[Entry], now: float, closing: Hi
 
 def _turn_in_sweep(queue: RunQueue, entry: Entry, now: float, closing: History | None) -> Turn | None:
     """Runs that wait come first, and then those that used up their share and have a checkpoint to go on from."""
-    known = {history.spec.run: history for history in [*summarised(queue.data), *filter(None, [closing])]}
+    known = {history.spec.run: history for history in [*histories(queue.data), *filter(None, [closing])]}
     runs = [known[run] for run in entry.runs if run in known and known[run].submission.opened.entry == entry.name]
 
     def is_here(history: History) -> bool:

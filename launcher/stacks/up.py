@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from launcher.base_output import Base
 from launcher.cluster import DEFER_VARIABLE, LEASE_VARIABLE, Cluster
 from launcher.common import clock
@@ -13,7 +15,9 @@ from launcher.common.phrases import counted
 from launcher.common.progress import log, phase
 from launcher.common.records import encode
 from launcher.common.steps import Step, describe, perform
-from launcher.common.units import per_hour
+from launcher.common.units import instant, per_hour
+from launcher.history.queue import RunQueue
+from launcher.host.limits import save_before
 from launcher.machines import lifecycle, machines_of, traits_of
 from launcher.machines.config import ComputeConfig, parse
 from launcher.machines.planned import next_lease, planned_cluster
@@ -114,6 +118,8 @@ class ComputeUpdate(_Update):
     def preparations(self, consent: Consent = UNASKED) -> Iterator[Step]:
         """An update must not take the machines from under a job, or with files that the bucket lacks."""
         yield from self.repairs()
+        if self.present:
+            self._check_queue(self.present)
         run = LatestRun.on(self.stack, self.present) if self.present else None
         if not run or not (run.is_running or run.unsaved_attempt()):
             return
@@ -131,14 +137,37 @@ class ComputeUpdate(_Update):
             )
         yield from run.save_steps("tpus up", consent.force, keeps_disks)
 
+    def _check_queue(self, present: Cluster) -> None:
+        """Nor may it strand the runs that are open."""
+        entries, name = [], self.stack.name
+        with bookkeeping("look at the stack's queue"):
+            entries = [each for each in RunQueue.of(present.store, present.owner).entries() if each.runs]
+        if not entries:
+            return
+        if present.watcher and not self.cluster.watcher:
+            raise UsageError(
+                f"Run {entries[0].runs[0]} counts on the watcher of {name}. "
+                f"Set `watcher: false` once no run is open, which `tpus status -s {name}` shows."
+            )
+        lease, last = self.cluster.lease, entries[-1]
+        if lease.deadline and last.due >= save_before(lease.opened, lease.deadline):
+            raise UsageError(
+                f"{name} would reach its maxHours at {instant(lease.deadline)}, too early for its queued run "
+                f"{last.runs[0]}. Raise maxHours, or take that run out with: tpus kill {last.runs[0]}"
+            )
+
     def takes_machines(self, changes: Sequence[Change]) -> bool:
         """Whether a preview shows that the present machines are going to be deleted.
 
-        After a watcher has moved them, it shows those that the move left behind as deleted, and cannot see what a new
-        config does to the others.
+        It cannot see what a new config does to machines that a watcher made or moved, which Pulumi has yet to adopt.
         """
-        if self.present and self.state.cluster and self.present.zone != self.state.cluster.zone:
-            return parse(self.state.applied_config) != self.config
+        present, known = self.present, self.state.cluster
+        if self._base and present and known and (present.zone != known.zone or not self.state.machines):
+            applied = parse(self.state.applied_config)
+            in_place = ["idle_minutes", "hourly_rate", "watcher", "warnings"]
+            in_place += [] if traits_of(self.config).holds_deadline else ["max_hours"]
+            same = replace(self.config, **{key: getattr(applied, key, None) for key in in_place})
+            return same != applied
         return any(change.machine and change.action in ("replace", "delete") for change in changes)
 
     def steps(self) -> Iterator[Step]:

@@ -210,8 +210,15 @@ class _Start:
         admission.add(queueing.new_entry(cluster, name, due, [spec.run], urls))
         if self.options.start_at:
             log.info("Run %s is queued for %s.", spec.run, units.instant(self.options.start_at))
+
+        def has_started() -> bool:
+            if session.history.submission.queued and not cluster.watcher and clock.now() >= due:
+                with suppress(Unavailable):
+                    active_run(self.stack)  # nobody else records that the run before has ended
+            return bool(session.history.submission.attempts)
+
         if not (self.plan.detach and cluster.watcher):
-            session.watcher.watch(done=lambda: bool(session.history.submission.attempts))
+            session.watcher.watch(done=has_started)
 
     def _are_ready(self, cluster: Cluster) -> bool:
         """False for machines that were preempted, which the watcher replaces. It raises where the user has to act."""

@@ -146,6 +146,10 @@ def test_a_queue_waits_for_capacity_and_a_bare_up_adopts_its_machines(rig, cloud
     cloud.allow(A)
     job.waits(1, hosts=1)
     machines = cloud.machines
+    rig.configure(name, spot=False)
+    assert "would replace the machines" in rig.tpus("up", "-s", name, check=False).stderr
+    rig.configure(name, spot=None, idleMinutes=45)
+    assert "would replace" not in rig.tpus("up", "-s", name, "--dry-run").stderr
     rig.up(name)
     assert cloud.machines == machines
     job.gate.touch()

@@ -26,6 +26,10 @@ def queue(rig, name, line, *options, **more):
     return rig.tpus("train", "-s", "local", "--no-jax", "--queue", "--name", name, *options, "--", line, **more)
 
 
+def at(seconds):
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(time.time() + seconds))
+
+
 def history(rig, run):
     return Journal(open_bucket(str(rig.bucket)), run).refresh()
 
@@ -109,9 +113,6 @@ def test_no_watcher_starts_beside_train_until_it_is_killed(rig):
 
 
 def test_hosts_are_released_until_a_run_is_due_and_down_cancels_the_queue(rig):
-    def at(seconds):
-        return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(time.time() + seconds))
-
     queue(rig, "tomorrow", "true", "--up", "--start-at", at(86400))
     assert rig.json("status", "-s", "local")["state"] == "missing"
     queue(rig, "soon", "true", "--up", "--down", "--start-at", at(8))
@@ -123,6 +124,32 @@ def test_hosts_are_released_until_a_run_is_due_and_down_cancels_the_queue(rig):
     waiting = rig.popen("tpus", "wait", "-s", "local")
     assert "tomorrow" in rig.tpus("down", "-s", "local").stderr
     assert (finish(waiting)[0], history(rig, "tomorrow").state, is_gone(rig)) == (1, "cancelled", True)
+
+
+def test_a_teardown_that_is_owed_outlasts_a_new_lease_and_is_carried_out_by_the_last_kill(rig):
+    rig.configure("local", maxHours=2)
+    queue(rig, "later", "true", "--up", "--start-at", at(3600))
+    for name, options in (("owes", ["--down"]), ("inherits", [])):
+        queue(rig, name, "true", "--up", *options)
+        assert closed(rig, name).submission.closed.released
+    for config, reason in (({"watcher": False}, "counts on the watcher"), ({"maxHours": 0.5}, "tpus kill later")):
+        rig.configure("local", **{"watcher": None, **config})
+        refused = rig.tpus("up", "-s", "local", check=False)
+        assert (refused.returncode, reason in refused.stderr) == (2, True), refused.stderr
+    rig.tpus("kill", "later")
+    assert rig.json("status", "-s", "local")["state"] == "down"
+    wait_for(lambda: is_gone(rig))
+    rig.tpus("train", "-s", "local", "--no-jax", "--up", "--", "true")
+    assert rig.json("status", "-s", "local")["state"] == "ready"
+
+
+def test_with_no_watcher_what_waits_sees_the_end_of_the_run_before(rig):
+    rig.configure("local", watcher=False)
+    rig.up("local")
+    for words in (["train", "--start-at", at(5)], ["sweep", "--in-place", "-p", "x=1"]):
+        rig.tpus("train", "-s", "local", "--no-jax", "--detach", "--", "true")
+        rig.tpus(*words, "-s", "local", "--no-jax", "--", "true {x}", timeout=90)
+    assert [run["state"] for run in rig.json("runs")] == ["succeeded"] * 4
 
 
 def test_with_no_watcher_nothing_is_left_to_one(rig):

@@ -44,8 +44,8 @@ class Google:
         self.done.append({"/job:run": "start", "check": "end"}.get(path, "report"))
         return Reply(code=self.run_status if path == "/job:run" else 200)
 
-    def check(self, deadline=0):
-        argument = ARGUMENT | {"deadline": deadline, "queue": QUEUE, "jobs": ["check"]}
+    def check(self, deadline=0, **queue):
+        argument = ARGUMENT | {"deadline": deadline, "queue": QUEUE | queue, "jobs": ["check"]}
         try:
             Execution(self.send, NOW).run(WORKFLOW.read_text(), argument)
         except Raised:
@@ -96,6 +96,10 @@ def test_one_watcher_is_started_for_what_is_due_and_unattended(google, done):
 )
 def test_the_check_ends_only_once_nothing_bills_and_no_run_is_open(google, released_ago, ends):
     assert ("end" in google.check(NOW - released_ago)) == ends
+
+
+def test_with_no_watcher_an_open_run_keeps_the_check_only_until_the_deadline():
+    assert "end" in Google(0).check(NOW - 301, watcher="")
 
 
 def test_the_watcher_gets_the_packages_that_the_tests_ran_with():

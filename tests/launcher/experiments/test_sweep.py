@@ -142,6 +142,17 @@ def test_a_run_that_succeeded_and_lost_files_is_no_success_of_the_sweep(world):
     assert (result.ok, result.runs[0].state, "not in the bucket" in result.runs[0].detail) == (False, "succeeded", True)
 
 
+def test_a_summary_that_was_not_written_cancels_no_run(world, monkeypatch):
+    write = world.bucket.write
+
+    def lose_the_last(key, data):
+        return None if key.startswith("summaries/") and b'"closed"' in data else write(key, data)
+
+    monkeypatch.setattr(world.bucket, "write", lose_the_last)
+    world.job = lambda *_: (4, None)
+    assert states(world.sweep()) == ["succeeded"] * 4
+
+
 def test_no_run_starts_once_the_budget_is_used_up(world):
     world.job = lambda _, share: (share + 9, "budget")
     result = world.sweep(max_cost=40)
