@@ -32,7 +32,13 @@ class Packages(Value, frozen=True, kw_only=True):
     source: str = ""  # the package list's path in the bundle
     pip: tuple[str, ...] = ()
     jax: bool = True  # add JAX if nothing else asks for it
-    key: str = ""  # a digest of the fields above and of the list's contents
+    key: str = ""  # a digest of the other fields and of the list's contents
+    editable: tuple[str, ...] = ()  # the project's own packages, as ./folder[extras], which then stand for `source`
+    extras: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    apt: tuple[str, ...] = ()
+    logins: tuple[str, ...] = ()  # servers' URLs, with ${NAME} in place of each user name or password
+    env: dict[str, str] = {}  # the settings of uv and pip among the job's variables
 
 
 class Policy(Value, frozen=True, kw_only=True):
@@ -61,6 +67,7 @@ class Spec(Value, frozen=True, kw_only=True):
     lock: str  # empty until the first attempt has resolved the packages
     env: dict[str, str] = {}
     secrets: dict[str, str] = {}  # name to version, never to value; the first attempt fills the versions in
+    setup: tuple[str, ...] = ()  # shell lines that prepare a host
     resume_arg: str | None = None
     policy: Policy = Policy()
     budget: Budget | None = None

@@ -49,21 +49,36 @@ class Agent:
             found["port"] = free_port()
         return found
 
-    def resolve(self, store: str, request: dict[str, Any], bundle: dict[str, str], prefer: str | None) -> str:
-        from . import machine, packages
-        from .opening import open_bucket
+    def _ready_to_install(self, request: dict[str, Any], vault: str, names: list[str]) -> dict[str, bytes]:
+        """Returns the secrets' values. System packages come first, since a Python package may need them to build."""
+        from . import machine, provision, secrets
 
         machine.wait_for_boot(request["platform"])
-        return packages.lock(open_bucket(store), self.paths, request, bundle, prefer)
+        provision.install_apt(request.get("apt", ()))
+        return {name: secrets.fetch(vault, name)[1] for name in names}
 
-    def install(self, store: str, lock: str, key: str, platform: str) -> bool:
-        from . import machine, packages
+    def resolve(
+        self,
+        store: str,
+        request: dict[str, Any],
+        bundle: dict[str, str],
+        prefer: str | None,
+        vault: str,
+        secrets: list[str],
+    ) -> str:
+        from . import packages
         from .opening import open_bucket
 
-        machine.wait_for_boot(platform)
-        built = packages.install(open_bucket(store), self.paths, lock)
-        write_json(self.paths.resolved / key, lock)
-        write_json(self.paths.last_setup, {"lock": lock, "platform": platform})
+        values = self._ready_to_install(request, vault, secrets)
+        return packages.lock(open_bucket(store), self.paths, request, bundle, prefer, values)
+
+    def install(self, store: str, lock: str, request: dict[str, Any], vault: str, secrets: list[str]) -> bool:
+        from . import packages
+        from .opening import open_bucket
+
+        built = packages.install(open_bucket(store), self.paths, lock, self._ready_to_install(request, vault, secrets))
+        write_json(self.paths.resolved / request["key"], lock)
+        write_json(self.paths.last_setup, {"lock": lock, "platform": request["platform"]})
         return built
 
     def secret_versions(self, vault: str, names: list[str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from .backups import Backups
 from .files import read_json
 from .layout import CACHE_KEY, HostPaths, RunKeys, import_roots
 from .opening import open_bucket
+from .secrets import as_variables, fetch
 from .text import unpack
 
 TYPE_CHECKING = False
@@ -24,6 +25,7 @@ def env_variables(paths: HostPaths, lock: str, platform: str) -> dict[str, str]:
     env = dict(os.environ)
     env["VIRTUAL_ENV"] = str(paths.envs / lock)
     env["PATH"] = os.pathsep.join([str(paths.envs / lock / "bin"), env["PATH"], str(paths.root / "uv/bin")])
+    env.update(UV_PROJECT_ENVIRONMENT=env["VIRTUAL_ENV"], UV_NO_SYNC="1")  # so that `uv run` makes no second one
     env["PYTHONUNBUFFERED"] = "1"
     env["PYTHONFAULTHANDLER"] = "1"  # SIGABRT then prints every thread's stack
     # Programs compiled from different paths deadlock in their first CPU collective, and local hosts' homes differ.
@@ -80,11 +82,8 @@ class Job:
         self.checkpoints = checkpoint_variables(self.bucket.url, self.keys.checkpoints, self.launch.get("mount", False))
 
     def fetch_secrets(self) -> None:
-        if self.spec["secrets"]:
-            from .secrets import fetch
-
-            for name, version in self.spec["secrets"].items():
-                self.secrets[name] = fetch(self.spec["cluster"]["vault"], name, version)[1]
+        for name, version in self.spec["secrets"].items():
+            self.secrets[name] = fetch(self.spec["cluster"]["vault"], name, version)[1]
 
     def argv(self) -> list[str]:
         resume, added = self.launch.get("resume"), []
@@ -109,6 +108,7 @@ class Job:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [given.get("PYTHONPATH"), *map(str, roots)]))
         if self.site.is_dir():
             env["PATH"] = os.pathsep.join([str(self.site / "bin"), env["PATH"]])
+            env["LAUNCHER_SITE"] = str(self.site)
         env.update(
             peers.for_launcher(*place),
             PWD=str(self.work),
@@ -120,7 +120,7 @@ class Job:
         )
         if "resume_step" in launch:
             env["LAUNCHER_RESUME_STEP"] = str(launch["resume_step"])
-        env.update({name.replace("-", "_"): os.fsdecode(value) for name, value in self.secrets.items()})
+        env.update(as_variables(self.secrets))
         return env
 
 

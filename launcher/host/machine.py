@@ -73,6 +73,13 @@ def driver_log(since: float, env: dict[str, str]) -> bytes:
     return b"".join(parts)
 
 
+def memory_kills() -> int:
+    """How many processes Linux has killed for want of memory since it booted."""
+    with suppress(OSError):
+        return sum(map(int, re.findall(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.M)))
+    return 0
+
+
 def vitals() -> dict[str, int | None]:
     """Bytes of disk and memory. Memory is unknown where there is no /proc."""
     disk, memory = os.statvfs(HostPaths().root), {}

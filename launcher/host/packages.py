@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from .bucket import Bucket
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 COMPLETE = "lock.json"  # written last
+STARTUP = "_tpu_stacks_startup"  # the name of startup.py in an environment
 
 
 def known_lock(paths: HostPaths, key: str) -> str | None:
@@ -25,7 +27,14 @@ def known_lock(paths: HostPaths, key: str) -> str | None:
     return digest if digest and (paths.envs / digest / COMPLETE).exists() else None
 
 
-def lock(bucket: Bucket, paths: HostPaths, request: dict[str, Any], bundle: dict[str, str], prefer: str | None) -> str:
+def lock(
+    bucket: Bucket,
+    paths: HostPaths,
+    request: dict[str, Any],
+    bundle: dict[str, str],
+    prefer: str | None,
+    secrets: dict[str, bytes],
+) -> str:
     """Resolve the request, store its lock in the bucket, and return the lock's digest."""
     from . import resolve
 
@@ -33,42 +42,61 @@ def lock(bucket: Bucket, paths: HostPaths, request: dict[str, Any], bundle: dict
     try:
         unpack(bucket, paths, bundle, scratch)
         preferred = prefer and bucket.read_json(packages_key(prefer))["pylock"]
-        digest, data = resolve.encode(resolve.resolve(request, scratch, preferred))
+        digest, data = resolve.encode(resolve.resolve(request, scratch, preferred, secrets))
     finally:
         remove_tree(scratch)
     bucket.create(packages_key(digest), data)
     return digest
 
 
-def install(bucket: Bucket, paths: HostPaths, digest: str) -> bool:
+def install(bucket: Bucket, paths: HostPaths, digest: str, secrets: dict[str, bytes]) -> bool:
     """Build the lock's environment unless it is there. Says whether it had to."""
     env = paths.envs / digest
     with locked(paths.store_lock):
-        if (env / COMPLETE).exists():
-            env.touch()  # housekeeping goes by the time of last use
-            return False
-        from .uv import uv
-
-        data = bucket.read(packages_key(digest))
-        if data is None:
-            raise HostError(f"the package list {bucket.locate(packages_key(digest))} is missing")
-        wanted = json.loads(data)
-        remove_tree(env)
-        paths.envs.mkdir(parents=True, exist_ok=True)
-        python = ["--no-project", "--python", wanted["python"]]
-        uv(f"provide Python {wanted['python']}", "venv", *python, env, cwd=paths.envs)
-        (env / "pylock.toml").write_text(wanted["pylock"])
-        uv("install the packages", "pip", "install", "--python", env / "bin/python", "-r", "pylock.toml", cwd=env)
-        write_atomically(env / COMPLETE, data)
-        return True
+        if is_new := not (env / COMPLETE).exists():
+            data = bucket.read(packages_key(digest))
+            if data is None:
+                raise HostError(f"the package list {bucket.locate(packages_key(digest))} is missing")
+            _build(env, json.loads(data), secrets)
+            write_atomically(env / COMPLETE, data)
+        env.touch()  # housekeeping goes by the time of last use
+        _add_startup(env)
+    return is_new
 
 
-def install_local(env: Path, work: Path, site: Path) -> None:
-    """Install the lock's packages that lie in the project, such as `-e ./lib`, for one run."""
+def _build(env: Path, wanted: dict[str, Any], secrets: dict[str, bytes]) -> None:
+    import tempfile
+
+    from .logins import expanded, logged_in
+    from .uv import uv
+
+    remove_tree(env)
+    env.parent.mkdir(parents=True, exist_ok=True)
+    with logged_in(wanted, secrets) as variables, tempfile.TemporaryDirectory() as private:
+        python, install = wanted["python"], ["pip", "install", "--python", str(env / "bin/python")]
+        uv(f"provide Python {python}", "venv", "--no-project", "--python", python, env, cwd=env.parent, env=variables)
+        (pylock := Path(private, "pylock.toml")).write_text(expanded(wanted["pylock"], variables))
+        uv("install the packages", *install, "-r", pylock, cwd=env, env=variables)
+        with suppress(HostError):  # for a job that calls it, which would otherwise get the system's
+            uv("install pip", *install, "pip", cwd=env, env={**variables, "UV_HTTP_RETRIES": "0"})
+
+
+def _add_startup(env: Path) -> None:
+    code = Path(__file__).with_name("startup.py").read_bytes()
+    for folder in env.glob("lib/*/site-packages"):
+        for name, data in ((f"{STARTUP}.py", code), (f"{STARTUP}.pth", f"import {STARTUP}\n".encode())):
+            if not (folder / name).exists() or (folder / name).read_bytes() != data:
+                write_atomically(folder / name, data)
+
+
+def install_local(env: Path, work: Path, site: Path, secrets: dict[str, bytes]) -> None:
+    """Install the lock's packages that lie in the project, such as the project itself, for one run."""
     remove_tree(site)
-    local = read_json(env / COMPLETE)["local"]
-    if local:
+    wanted = read_json(env / COMPLETE)
+    if local := [*wanted["local"], *(f"--editable={path}" for path in wanted.get("editable", ()))]:
+        from .logins import logged_in
         from .uv import uv
 
-        options: list[str | Path] = ["--no-deps", "--no-cache", "--python", env / "bin/python", "--target", site]
-        uv("install the project's own packages", "pip", "install", *options, *local, cwd=work)
+        options: list[str | Path] = ["--no-deps", "--python", env / "bin/python", "--target", site]
+        with logged_in(wanted, secrets) as variables:
+            uv("install the project's own packages", "pip", "install", *options, *local, cwd=work, env=variables)

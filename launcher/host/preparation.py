@@ -25,13 +25,21 @@ def prepare(job: Job) -> None:
     mounting.start()
     try:
         job.fetch_secrets()
-        packages.install(job.bucket, job.paths, job.spec["lock"])
+        if apt := job.spec["packages"].get("apt"):
+            from .provision import install_apt
+
+            install_apt(apt)
+        packages.install(job.bucket, job.paths, job.spec["lock"], job.secrets)
         write_json(job.paths.resolved / job.spec["packages"]["key"], job.spec["lock"])
         _make_folders(job)
     finally:
         mounting.join()
     if failures:
         raise failures[0]
+    if job.spec.get("setup"):
+        from .provision import run_setup
+
+        run_setup(job)
     if job.index == 0 and "resume" in job.launch:
         job.backups.update()  # before the job can overwrite what it resumes from
 
@@ -47,7 +55,7 @@ def _make_folders(job: Job) -> None:
             earlier.mkdir(exist_ok=True)
             folder.rename(earlier / folder.name)
     code.unpack(job.bucket, job.paths, job.spec["bundle"], job.work)
-    packages.install_local(job.paths.envs / job.spec["lock"], job.work, job.site)
+    packages.install_local(job.paths.envs / job.spec["lock"], job.work, job.site, job.secrets)
     write_json(job.synced_list, scan.synced_names(job.work))
     job.outputs.mkdir()
     if job.attempt > 1:

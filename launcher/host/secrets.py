@@ -6,7 +6,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from .errors import HostError
@@ -25,6 +25,10 @@ def fetch(vault: str, name: str, version: str = "latest") -> tuple[str, bytes]:
     if b"\0" in found[1]:
         raise HostError(f"secret {name} holds a NUL byte, which no variable can. Store it in base64.")
     return found
+
+
+def as_variables(secrets: Mapping[str, bytes]) -> dict[str, str]:
+    return {name.replace("-", "_"): os.fsdecode(value) for name, value in secrets.items()}
 
 
 def _from_folder(vault: str, name: str, version: str) -> tuple[str, bytes] | None:
@@ -58,6 +62,19 @@ def _from_google(vault: str, name: str, version: str) -> tuple[str, bytes] | Non
             time.sleep(5)
 
 
+def _encoded(value: bytes) -> set[bytes]:
+    """As in a URL, and in base64, where it may be part of a longer text, such as a header's user:password."""
+    import base64
+    from urllib.parse import quote, quote_plus
+
+    forms = {each.encode() for each in (quote(value), quote(value, safe=""), quote_plus(value))}
+    for encode in (base64.b64encode, base64.urlsafe_b64encode):
+        forms.add(encode(value))
+        for before in range(3):  # the characters at either end also depend on what is around the value
+            forms.add(encode(bytes(before) + value)[(before * 4 + 2) // 3 : (before + len(value)) * 4 // 3])
+    return forms if len(value) >= SHORTEST_PART else set()
+
+
 class Masker:
     """Masks values in a stream, also where one is split between reads."""
 
@@ -66,6 +83,7 @@ class Masker:
         for value in values:
             text = value.decode(errors="replace").strip()
             forms |= {value.strip(), json.dumps(text)[1:-1].encode(), repr(text)[1:-1].encode()}
+            forms |= _encoded(value.strip())
             forms |= {line.strip() for line in value.splitlines() if len(line.strip()) >= SHORTEST_PART}
         self.forms = sorted(filter(None, forms), key=len, reverse=True)
         self.pattern = re.compile(b"|".join(map(re.escape, self.forms)))

@@ -19,6 +19,8 @@ _STEP = (
     rf"{_IS}\[? ?({_COUNT})(?!\.\d*[1-9])(?: ?(?:/|of) ?({_COUNT}))?"
 )
 _BAR = rf"(?:epoch[ :\[]*(\d{{1,6}})[^|]{{0,80}})?\|[^|]*\| ?({_COUNT})/({_COUNT}) \[\d"
+_KERAS_BAR = rf"^\W*({_COUNT})/({_COUNT}|unknown) (?:[━─]|\[[=>.]+\]|- )"
+_KERAS_EPOCH = rb"^\W*Epoch (\d{1,6})/(\d{1,6})\s*$"
 _LOSS = (
     rf"(?<![a-z0-9_/])(?P<name>(?:{_HELD_OUT} )?(?:[a-z0-9_/]{{0,40}}[_/])?loss(?:_step|/train)?)"
     rf"{_IS}(?:(?:tensor|array|np\.float\d\d)\()?(?P<value>{_NUMBER})"
@@ -65,12 +67,24 @@ def _position(line: str) -> tuple[int, int | None] | None:
     return None
 
 
+def _keras_position(line: str, heading: bytes) -> tuple[int, int | None] | None:
+    """Its bar counts within the epoch that the `heading` above it names."""
+    bar, epoch = re.search(_KERAS_BAR, line), re.search(_KERAS_EPOCH, heading)
+    if not bar or bar[2] == "unknown":
+        return (_count(bar[1]), None) if bar else None
+    done, each, (number, epochs) = _count(bar[1]), _count(bar[2]), map(int, epoch.groups()) if epoch else (1, 1)
+    return (number - 1) * each + done, epochs * each
+
+
 def parse(line: bytes, bar: bytes = b"") -> tuple[int, int | None, str, str | None] | None:
     """Step, total steps, loss and speed. Hugging Face's Trainer prints the loss alone, below its progress `bar`."""
     text = _plain(line)
     loss = None if re.search(_EVALUATING, text) or "train_runtime" in text else _loss(text)
     if loss is None:
         return None
+    if position := _keras_position(text, bar):
+        speed = re.search(r"\d+[mu]?s/step", text)
+        return *position, loss, speed and speed[0]
     for source in (text, _plain(bar)) if "{'loss':" in text else (text,):
         if position := _position(source):
             return *position, loss, _speed(source)
@@ -94,11 +108,13 @@ class Steps:
             head = b"" if self.points else data[: min(SCANNED, len(data) - SCANNED)]  # may hold the job's first step
             lines = re.split(rb"[\r\n]", head)[:-1] + lines[1:]  # without the lines that were cut
             if self.points:
-                lines = [line for line in lines if b"loss" in line.lower() or b"%|" in line][-PARSED:]
+                lines = [line for line in lines if b"loss" in line.lower() or b"%|" in line or b"Epoch" in line][
+                    -PARSED:
+                ]
         for line in lines:
             if b"loss" in line.lower() and (found := parse(line, self.bar)):
                 self._add(now, *found)
-            elif b"%|" in line:
+            elif b"%|" in line or (b"Epoch" in line and re.search(_KERAS_EPOCH, line)):
                 self.bar = line
 
     def _add(self, now: float, step: int, total: int | None, loss: str, speed: str | None) -> None:

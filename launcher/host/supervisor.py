@@ -40,7 +40,7 @@ class Supervisor:
         self.code: int | None = None
         self.cause: str | None = None  # why the job was signalled, if it was
         self.detail = ""  # what the cause or the exit status does not say
-        self.saved = False
+        self.saved, self.memory_kills = False, machine.memory_kills()
         self.processes = JobProcesses(0)
         self.output_seen = stalls.Output()
         self.snapshots = Snapshots(job, steps=lambda: self.steps.count, is_running=lambda: self.processes.is_running())
@@ -222,11 +222,23 @@ class Supervisor:
                 self._stop(*(self.stops.pop(0) if self.stops else ("notice", SAVE_MARGIN)))
                 return left
             if self.code:
+                self.detail = self.detail or self._death(self.code)
                 self.monitor.stop_other_hosts("failed", PEER_GRACE)
             self.kill_at = time.monotonic() + PEER_GRACE
             if left:
                 self.processes.signal_all(signal.SIGTERM)
         return left
+
+    def _death(self, code: int) -> str:
+        """What a signal or the kernel did to a failed job, if anything. A shell exits with 128 + the signal."""
+        is_out_of_memory = machine.memory_kills() > self.memory_kills
+        if code == 128 + signal.SIGKILL:
+            by = "the kernel, as memory ran out" if is_out_of_memory else "something other than a lack of memory"
+            return f"the job got SIGKILL (exit code {code}) from {by}"
+        if is_out_of_memory:
+            return f"the job exited with code {code}, after the kernel had killed a process as memory ran out"
+        name = {128 + each: each.name for each in signal.Signals}.get(code)
+        return f"the job ended with {name} (exit code {code})" if name else ""
 
     def _keep_evidence(self) -> None:
         masker = Masker(self.job.secrets.values())

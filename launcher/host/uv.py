@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from .errors import HostError
@@ -34,13 +36,29 @@ def _tail(output: bytes) -> str:
     return "\n".join(output.decode(errors="replace").strip().splitlines()[-15:])
 
 
-def uv(doing: str, *arguments: str | Path, cwd: Path) -> str:
-    """uv's output. `doing` completes the sentence 'uv could not ...'."""
+def _explained(doing: str, said: bytes) -> str:
+    """A failed build prints pages, with the package's name first and the cause somewhere in them."""
+    text = said.decode(errors="replace")
+    package = re.search(r"Failed to (?:download and )?build `([^`]+?)(?: @ [^`]*)?`", text)
+    if not package:
+        return f"uv could not {doing}:\n{_tail(said)}"
+    lines = [line.strip() for line in text.splitlines()[1:]]
+    causes = [line for line in lines if re.search(r"(?i)(error|exception)\w*:|^hint:", line)] or lines[-3:]
+    shown = "".join(f"\n  {line[:300]}" for line in list(dict.fromkeys(causes))[:6])
+    return (
+        f"{package[1]} failed to build:{shown}\n"
+        "Add what it lacks with --apt, or choose a version or a --python for which it has a wheel."
+    )
+
+
+def uv(doing: str, *arguments: str | Path, cwd: Path, env: Mapping[str, str] | None = None) -> str:
+    """uv's output. `doing` completes the sentence 'uv could not ...', and `env` adds variables."""
     argv = [_program(), "--quiet", "--color=never", *map(str, arguments)]
+    env = {**os.environ, "GIT_TERMINAL_PROMPT": "0", **(env or {})}
     try:
-        done = subprocess.run(argv, cwd=cwd, capture_output=True, stdin=subprocess.DEVNULL, timeout=TIMEOUT)
+        done = subprocess.run(argv, cwd=cwd, env=env, capture_output=True, stdin=subprocess.DEVNULL, timeout=TIMEOUT)
     except subprocess.TimeoutExpired:
         raise HostError(f"uv could not {doing} within {TIMEOUT // 60} minutes") from None
     if done.returncode:
-        raise HostError(f"uv could not {doing}:\n{_tail(done.stderr)}")
+        raise HostError(_explained(doing, done.stderr))
     return done.stdout.decode()

@@ -62,12 +62,13 @@ def enter(
             job.open_checkpoints()
         secrets[:] = job.secrets.values()
         if found["kind"] == "synced":
-            job.work, job.site, job.spec["lock"] = paths.synced, _own_packages(paths, lock), lock
+            job.work, job.site, job.spec["lock"] = paths.synced, _own_packages(paths, lock, job.secrets), lock
         env, lock = job.environment(), job.spec["lock"]
     else:
         env = env_variables(paths, lock, platform) if lock else {**os.environ, "PYTHONUNBUFFERED": "1"}
         if found["kind"] == "synced":
-            site = _own_packages(paths, lock)
+            site = _own_packages(paths, lock, {})
+            env["LAUNCHER_SITE"] = str(site)
             env["PYTHONPATH"] = os.pathsep.join(map(str, import_roots(paths.synced, site)))
             env["PATH"] = os.pathsep.join([str(site / "bin"), env["PATH"]])
     if found["kind"] != "run":  # other code must not write into a run's checkpoints, outputs or charts
@@ -96,7 +97,7 @@ def _make_scratch_outputs(outputs: Path, checkpoints: str, host: int) -> None:
         outputs.mkdir(exist_ok=True)
 
 
-def _own_packages(paths: HostPaths, lock: str | None) -> Path:
+def _own_packages(paths: HostPaths, lock: str | None, values: dict[str, bytes]) -> Path:
     """The folder with the packages that lie in the synced project, built again after each change."""
     from .packages import install_local
 
@@ -105,7 +106,7 @@ def _own_packages(paths: HostPaths, lock: str | None) -> Path:
     with locked(paths.sync_lock):
         if lock and read_json(stamp) != wanted:
             stamp.unlink(missing_ok=True)
-            install_local(paths.envs / lock, paths.synced, site)
+            install_local(paths.envs / lock, paths.synced, site, values)
             write_json(stamp, wanted)
     return site
 

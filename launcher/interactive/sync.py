@@ -21,8 +21,7 @@ from launcher.host.files import read_json, write_json
 from launcher.interactive.workdir import LISTING_TIMEOUT, byte_counter, connect_and_ask, grouped, readable
 from launcher.machines.connect import hosts_of
 from launcher.options.merge import Options, check, with_defaults
-from launcher.project import bundle, sources
-from launcher.project.ignore_on_host import Rules
+from launcher.project import bundle, left_out, sources
 from launcher.project.tree import Tree, cache_file
 from launcher.pulumi.stack import PulumiStack
 from launcher.ssh.link import Link
@@ -78,13 +77,13 @@ def synced_root(stack: PulumiStack) -> Path:
 
 
 def _changes(
-    wanted: Mapping[str, str], there: Mapping[str, str], survey: Mapping[str, Any], rules: Rules | None
+    wanted: Mapping[str, str], there: Mapping[str, str], survey: Mapping[str, Any], spared: set[str] | None
 ) -> Changes:
-    """`rules` are given for --delete. Even without them, a file that left the project is removed as stale code."""
+    """`spared` is given for --delete. Even without it, a file that left the project is removed as stale code."""
     altered, gone = set(survey["altered"]), there.keys() - wanted.keys()
     remove = gone - altered
-    if rules:
-        remove |= {path for path in (*survey["extras"], *gone) if path not in wanted and not rules.exclude(path)}
+    if spared is not None:
+        remove |= {path for path in (*survey["extras"], *gone) if path not in wanted and path not in spared}
     send = tuple(path for path in sorted(wanted) if there.get(path) != wanted[path] or path in altered)
     return Changes(send, sorted(remove, reverse=True), sorted(gone - remove))
 
@@ -107,17 +106,18 @@ def sync(
 ) -> SyncResult:
     """Send what `train` would. `delete` also removes what only the hosts have, unless the ignore rules cover it."""
     options = check(with_defaults(Options(sync=root, max_sync_mb=max_sync_mb), stack.project.root))
-    tree, cluster, last = sources.gather(stack.project, options).tree, stack.cluster(), _last_sync(stack)
+    tree, cluster, last = sources.files(stack.project, options)[1], stack.cluster(), _last_sync(stack)
     wanted, chosen = {path: entry.token for path, entry in tree.entries.items()}, hosts_of(cluster, hosts)
     digest = hashlib.sha256(json.dumps(wanted, sort_keys=True).encode()).hexdigest()[:24]
     fleet, surveys = connect_and_ask(
         cluster, chosen, "Listing", "mirror.survey", LISTING_TIMEOUT, known=last.get("tree"), extras=delete
     )
-    rules = Rules(tree.root) if delete else None
-    changes = {
-        host: _changes(wanted, last["tokens"] if survey["tokens"] is None else survey["tokens"], survey, rules)
-        for host, survey in surveys.items()
-    }
+    there = {host: last["tokens"] if each["tokens"] is None else each["tokens"] for host, each in surveys.items()}
+    spared = None
+    if delete:
+        on_hosts = {path for host, survey in surveys.items() for path in (*survey["extras"], *there[host])}
+        spared = left_out.excluded(tree.root, on_hosts - wanted.keys())
+    changes = {host: _changes(wanted, there[host], survey, spared) for host, survey in surveys.items()}
     sizes = {host: sum(tree.entries[path].size for path in each.send) for host, each in changes.items()}
     # Hosts nearly always need the same files, and then share one archive.
     archives = {} if dry_run else {send: _archive(tree, send) for send in {each.send for each in changes.values()}}

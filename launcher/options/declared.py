@@ -42,6 +42,38 @@ class PackageOptions(TypedDict, total=False):
         Strings,
         Option("PKG", "A package besides the project's.", in_project=True, stored="packages.pip", resume_syncs=True),
     ]
+    extras: Annotated[
+        Strings,
+        Option(
+            "NAME",
+            "An extra of the project.",
+            flag="--extra",
+            in_project=True,
+            stored="packages.extras",
+            resume_syncs=True,
+        ),
+    ]
+    groups: Annotated[
+        Strings,
+        Option(
+            "NAME",
+            "A dependency group of the project.",
+            flag="--group",
+            in_project=True,
+            stored="packages.groups",
+            resume_syncs=True,
+        ),
+    ]
+    apt: Annotated[
+        Strings,
+        Option(
+            "PKG",
+            "A system package. Local hosts only check for it.",
+            in_project=True,
+            stored="packages.apt",
+            resume_syncs=True,
+        ),
+    ]
     python: Annotated[
         str,
         Option(
@@ -55,6 +87,19 @@ class PackageOptions(TypedDict, total=False):
     jax: Annotated[
         bool, Option("", "Add JAX where the project lists no framework.", in_project=True, stored="packages.jax")
     ]
+    env: Annotated[
+        Variables, Option("K=V", "A variable for the job. Stored with the run.", in_project=True, stored="env")
+    ]
+    secrets: Annotated[
+        Strings,
+        Option(
+            "NAME",
+            "A secret for the job and for installing its packages.",
+            flag="--secret",
+            in_project=True,
+            stored="secrets",
+        ),
+    ]
     unset: Annotated[
         Strings, Option("OPTION", "Ignore what [tool.tpu-stacks] or the resumed run sets for an option, as max-cost.")
     ]
@@ -64,12 +109,11 @@ class RehearseOptions(PackageOptions, total=False):
     """For `rehearse`, `sweep` and `train`."""
 
     name: Annotated[str, Option("NAME", "The run's name. Default: the date and time.")]
-    env: Annotated[
-        Variables, Option("K=V", "A variable for the job. Stored with the run.", in_project=True, stored="env")
-    ]
-    secrets: Annotated[
+    setup: Annotated[
         Strings,
-        Option("NAME", "A secret for the job's environment.", flag="--secret", in_project=True, stored="secrets"),
+        Option(
+            "COMMAND", "A shell line to run once on each host.", in_project=True, stored="setup", resume_replaces=True
+        ),
     ]
     resume_arg: Annotated[
         str,

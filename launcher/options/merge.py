@@ -149,7 +149,7 @@ def check_from_run(from_run: str | None, options: Options) -> None:
 
 
 def check(options: Options) -> Options:
-    check_passable(options.words, options.env)
+    check_passable([*options.words, *options.setup], options.env)
     for name in options.env:
         if name.startswith("LAUNCHER_"):
             raise UsageError(f"{name} is reserved for the launcher. Choose a name that does not start with LAUNCHER_.")
@@ -166,7 +166,13 @@ def check(options: Options) -> Options:
                 "Store one with: tpus secrets set NAME"
             )
     if any(re.search(r"://[^/\s@]*(:[^/\s@$]|[^/\s@$]{20})[^/\s@]*@", requirement) for requirement in options.pip):
-        raise UsageError("A URL in --pip holds a credential, and would be stored with the run. Use a local path to it.")
+        raise UsageError(
+            "A URL in --pip holds a credential, and would be stored with the run. Write ${NAME}, and add --secret NAME."
+        )
+    if not all(re.fullmatch(r"[a-z0-9][-+.:a-z0-9]+(=[-+.:~\w]+)?", name) for name in options.apt):
+        raise UsageError("--apt takes the name of one package, as in --apt ffmpeg. Repeat it for more.")
+    if not all(re.fullmatch(r"[A-Za-z0-9][-.\w]*", name) for name in (*options.extras, *options.groups)):
+        raise UsageError("--extra and --group each take one name. Repeat them for more.")
     if options.name and options.resume and options.name != options.resume:
         raise UsageError("--resume keeps the run's name. Leave --name out.")
     for run in (options.name, options.resume):

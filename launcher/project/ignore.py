@@ -1,7 +1,6 @@
-"""Which files of a project are synced."""
+"""`.tpusignore`, which has the last word on which files are synced."""
 
 import re
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
@@ -10,10 +9,17 @@ from launcher.common.errors import UsageError
 
 OWN_FILE = ".tpusignore"
 NEVER_USEFUL = {"__pycache__", ".DS_Store"}
+ALWAYS_WANTED = {
+    ".python-version",
+    "uv.lock",
+    "poetry.lock",
+    "pdm.lock",
+    "requirements.txt",
+}  # even if git ignores them
 _END = "\0"  # in no file's name
 
 
-def _lines(path: Path) -> list[str]:
+def lines_of(path: Path) -> list[str]:
     try:
         return path.read_text("utf-8-sig").splitlines()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -48,54 +54,21 @@ def _rule(line: str) -> _Rule | None:
     return _Rule(regex, not line.startswith("!"), text.endswith("/")) if regex else None
 
 
-@dataclass(frozen=True)
-class Layer:
-    """One ignore file. `strip` and `add` turn a path from the synced folder into a path from the file's folder."""
-
-    rules: list[_Rule]  # last line first
-    strip: int = 0
-    add: str = ""
-
-    def ignores(self, path: str) -> bool | None:
-        """None where no line matches the entry itself. A folder's path ends in a slash."""
-        path = self.add + path[self.strip :]
-        is_folder, pinned = path.endswith("/"), f"{path.removesuffix('/')}/{_END}"
-        for rule in self.rules:
-            if (is_folder or not rule.folders_only) and rule.regex.match(pinned):
-                return rule.ignores
-        return None
-
-
-def layer(file: Path, strip: int = 0, add: str = "") -> list[Layer]:
-    rules = [rule for line in reversed(_lines(file)) if (rule := _rule(line))]
-    return [Layer(rules, strip, add)] if rules else []
-
-
-def inherited(root: Path) -> list[Layer]:
-    """The rules from above `root` in its repository, outermost first. Those that exclude `root` itself are dropped."""
-    top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), None)
-    if top is None:
-        return []
-    files = [(top, top / ".git/info/exclude")]
-    files += [(folder, folder / ".gitignore") for folder in reversed(root.parents) if folder.is_relative_to(top)]
-    layers = []
-    for folder, file in files:
-        layers += layer(file, add="" if folder == root else f"{root.relative_to(folder).as_posix()}/")
-    return [found for found in layers if not (found.add and found.ignores(""))]
-
-
 class OwnRules:
-    """`.tpusignore`, which overrules git's files. A line that starts with ! brings files back."""
+    """Its lines mean what a .gitignore's do, but one that starts with ! also brings back what git leaves out."""
 
     def __init__(self, root: Path) -> None:
-        self.layers = layer(root / OWN_FILE)
-        self.negations = [line[1:].strip().strip("/").split("/") for line in _lines(root / OWN_FILE) if line[:1] == "!"]
+        lines = lines_of(root / OWN_FILE)
+        self.rules = [rule for line in reversed(lines) if (rule := _rule(line))]
+        self.negations = [line[1:].strip().strip("/").split("/") for line in lines if line[:1] == "!"]
 
     def ignores(self, path: str) -> bool | None:
-        """What the file says of the entry, or else of the nearest folder above it."""
-        while self.layers and path:
-            if (verdict := self.layers[0].ignores(path)) is not None:
-                return verdict
+        """What the file says of the entry, or else of the nearest folder above it. A folder's ends in a slash."""
+        while self.rules and path:
+            is_folder, pinned = path.endswith("/"), f"{path.removesuffix('/')}/{_END}"
+            for rule in self.rules:
+                if (is_folder or not rule.folders_only) and rule.regex.match(pinned):
+                    return rule.ignores
             path = path[: path.rfind("/", 0, -1) + 1]
         return None
 

@@ -1,5 +1,7 @@
 """Resolving a project's packages into a lock, on one of the hosts."""
 
+from collections.abc import Iterable
+
 from launcher.cluster import Cluster
 from launcher.common.progress import phase
 from launcher.history.events import Bundle, Packages, Spec
@@ -9,11 +11,19 @@ SETUP_TIMEOUT = 3600.0
 
 
 def describe(packages: Packages) -> str:
-    parts = [f"Python {packages.python}", *filter(None, [packages.source]), *packages.pip]
+    parts = [f"Python {packages.python}", *filter(None, [packages.source]), *packages.pip, *packages.apt]
+    parts += [*(f"extra {name}" for name in packages.extras), *(f"group {name}" for name in packages.groups)]
     return ", ".join(parts + ["JAX (unless those bring PyTorch or TensorFlow)"] * packages.jax)
 
 
-def resolve(fleet: Fleet, cluster: Cluster, packages: Packages, code: Bundle, earlier: Spec | None = None) -> str:
+def resolve(
+    fleet: Fleet,
+    cluster: Cluster,
+    packages: Packages,
+    code: Bundle,
+    secrets: Iterable[str],
+    earlier: Spec | None = None,
+) -> str:
     """The digest of a lock for `packages`. An earlier run's lock is kept, as far as the hardware allows."""
     if earlier and earlier.lock and earlier.packages == packages:
         return earlier.lock
@@ -21,6 +31,8 @@ def resolve(fleet: Fleet, cluster: Cluster, packages: Packages, code: Bundle, ea
         "store": cluster.store,
         "request": packages,
         "bundle": code,
+        "vault": cluster.vault,
+        "secrets": list(secrets),
         "prefer": (earlier and earlier.lock) or None,
     }
     with phase("Resolving packages"):

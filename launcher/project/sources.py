@@ -4,25 +4,23 @@ import hashlib
 import posixpath
 import re
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
 from launcher.common.errors import UsageError
 from launcher.common.naming import NAME
-from launcher.common.progress import log
 from launcher.history.events import Packages
 from launcher.options.declared import MAX_SYNC_MB
 from launcher.options.merge import Options
 from launcher.options.pyproject import read_toml
-from launcher.project import python_version, trainer
+from launcher.project import left_out, python_version, trainer, version
+from launcher.project.package_list import PROJECT_FILES, PackageList, lists_behind, text_of
 from launcher.project.root import Project
 from launcher.project.tree import Tree, scan
 
-PROJECT_FILES = {"pyproject.toml", "setup.py", "setup.cfg", "uv.toml", "uv.lock"}
-_INCLUDE = re.compile(r"^\s*(?:-r|-c|--requirement|--constraint)[\s=]*(\S+)", re.M)
+INSTALLER_VARIABLES = ("UV_", "PIP_")  # the prefixes of those in --env that the installation gets too
 
 
 @dataclass(frozen=True)
@@ -32,30 +30,51 @@ class Sources:
     packages: Packages  # its platform is empty until `for_platform` sets it
 
 
-def gather(project: Project, options: Options, prefer_own_list: bool = False) -> Sources:
-    """`prefer_own_list` is for when no command is about to run: the user's packages then matter more than ours."""
+def files(project: Project, options: Options) -> tuple[tuple[str, ...], Tree, str | None]:
+    """The command, the files to send, and the built-in trainer's folder among them if the command runs it."""
     limit = (options.max_sync_mb or MAX_SYNC_MB) * 1e6
     tree = scan(options.sync or project.root, limit)
     command = options.words or ("python", "-m", trainer.default_module(project, tree.root))
-    source = _own_list(tree)
-    has_own_list = source and read_toml(tree.root / "pyproject.toml").get("project", {}).get("name") != NAME
-    keeps_own_list = prefer_own_list and has_own_list and not options.words
     trainer_folder = trainer.add_to(tree, project, command, limit)
+    version.add_to(tree)
+    left_out.warn(tree, [*options.words, *options.setup])
+    return command, tree, trainer_folder
+
+
+def gather(project: Project, options: Options, prefer_own_list: bool = False) -> Sources:
+    """`prefer_own_list` is for when no command is about to run: the user's packages then matter more than ours."""
+    command, tree, trainer_folder = files(project, options)
+    own = PackageList(tree)
+    source, pip = own.source, options.pip
+    has_own_list = source and own.settings.get("project", {}).get("name") != NAME
+    keeps_own_list = prefer_own_list and has_own_list and not options.words
     if trainer_folder and not keeps_own_list and f"{trainer_folder}/requirements.txt" in tree.entries:
-        source = f"{trainer_folder}/requirements.txt"
-    if tree.private:
-        names = ", ".join(sorted(tree.private)[:5]) + (", ..." if len(tree.private) > 5 else "")
-        log.info("Not synced, as they look private: %s. To send one, put !NAME in .tpusignore.", names)
-    key = _digest([(path, tree.entries[path].token.split()[-1]) for path in _inputs(tree, source, options.pip)])
+        source, own = f"{trainer_folder}/requirements.txt", PackageList(replace(tree, entries={}))
+    elif not pip:
+        own.check_readable()
+    extras, lists = options.extras if "/" not in source else (), lists_behind(tree, source, pip)
+    own.check_extras(extras)
+    own.check_paths([path for path in lists if path in own.tree.entries], pip)
+    if "/" not in source or pip:  # any of these can change what the list resolves to
+        inputs = [path for path in tree.entries if posixpath.basename(path) in PROJECT_FILES or path.endswith(".whl")]
+    else:
+        inputs = []
+    key = _digest([(path, tree.entries[path].token.split()[-1]) for path in sorted({*lists, *inputs})])
     jax, file = options.jax is not False, Path(tree.entries[source].source) if source else None
     versions = [options.python] if options.python else _pythons(tree, source)
     packages = Packages(
-        python=python_version.choose(versions, tree.root, file, options.pip, jax, key),
+        python=python_version.choose(versions, tree.root, file, pip, jax, key),
         platform="",
         source=source,
-        pip=options.pip,
+        pip=pip,
         jax=jax,
         key=key,
+        editable=own.editable(extras),
+        extras=extras,
+        groups=own.groups(options.groups) if "/" not in source else (),
+        apt=options.apt,
+        logins=PackageList(tree).logins(lists, pip, {*options.secrets, *options.env}),
+        env={name: value for name, value in options.env.items() if name.startswith(INSTALLER_VARIABLES)},
     )
     return Sources(command, tree, packages)
 
@@ -71,30 +90,13 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
-def _own_list(tree: Tree) -> str:
-    """uv.lock, else a pyproject.toml that lists dependencies, else requirements.txt."""
-    if "pyproject.toml" in tree.entries:
-        settings = read_toml(tree.root / "pyproject.toml")
-        project = settings.get("project", {})
-        if "uv.lock" in tree.entries:
-            return "uv.lock"
-        poetry = settings.get("tool", {}).get("poetry", {})
-        if project.get("dependencies") or "dependencies" in project.get("dynamic", ()) or "dependencies" in poetry:
-            return "pyproject.toml"
-    return next((path for path in sorted(tree.entries, reverse=True) if path.lower() == "requirements.txt"), "")
-
-
-def _text(tree: Tree, path: str) -> str:
-    return Path(tree.entries[path].source).read_text("utf-8-sig", errors="replace")
-
-
 def _pythons(tree: Tree, source: str) -> list[str]:
     """`.python-version`, else those of the launcher's own version and the ones before it that the project allows."""
     versions = python_version.candidates()
     if "/" in source:  # the built-in trainer's list
         return versions
     if ".python-version" in tree.entries and (
-        pinned := re.search(r"^\s*(3\.\d+)", _text(tree, ".python-version"), re.M)
+        pinned := re.search(r"^\s*(3\.\d+)", text_of(tree, ".python-version"), re.M)
     ):
         return [pinned[1]]
     required = read_toml(tree.root / "pyproject.toml").get("project", {}).get("requires-python")
@@ -104,23 +106,8 @@ def _pythons(tree: Tree, source: str) -> list[str]:
 
     try:
         allowed = SpecifierSet(required)
-        return [version for version in versions if f"{version}.{sys.version_info.micro}" in allowed] or [required]
+        return [each for each in versions if f"{each}.{sys.version_info.micro}" in allowed] or [required]
     except (InvalidSpecifier, TypeError) as error:
         raise UsageError(
             f"requires-python in {tree.root / 'pyproject.toml'} is not valid. Write it as >=3.12."
         ) from error
-
-
-def _inputs(tree: Tree, source: str, pip: Sequence[str]) -> list[str]:
-    """The files that can change what the package list resolves to."""
-    found, queue = set(), [source, *(posixpath.normpath(path) for line in pip for path in _INCLUDE.findall(line))]
-    while queue:
-        path = queue.pop()
-        if path in tree.entries and path not in found:
-            found.add(path)
-            if path not in PROJECT_FILES:
-                included = _INCLUDE.findall(_text(tree, path))
-                queue += [posixpath.normpath(posixpath.join(posixpath.dirname(path), name)) for name in included]
-    if "/" not in source or pip:
-        found |= {path for path in tree.entries if posixpath.basename(path) in PROJECT_FILES or path.endswith(".whl")}
-    return sorted(found)

@@ -17,7 +17,7 @@ from launcher.common.errors import UsageError
 from launcher.common.home import cache, home
 from launcher.host import patterns
 from launcher.host.files import write_atomically
-from launcher.project import ignore
+from launcher.project import git, ignore
 
 MOST_FILES = 100_000
 CACHE_AFTER = 2e9  # nanoseconds. A younger file's digest is not cached: it could change and keep its timestamp.
@@ -39,6 +39,10 @@ class Tree:
     def size(self) -> int:
         return sum(entry.size for entry in self.entries.values())
 
+    def holds(self, path: str) -> bool:
+        """Whether hosts get this file or folder, or a link that it lies behind."""
+        return any(f"{path}/".startswith(f"{each}/") or each.startswith(f"{path}/") for each in self.entries)
+
 
 def file_token(mode: int, digest: str) -> str:
     return f"file {mode & 0o777:o} {digest}"
@@ -49,11 +53,12 @@ def cache_file(kind: str, *identity: object) -> Path:
 
 
 def scan(root: Path, most_bytes: float, inherit_rules: bool = True) -> Tree:
-    """`inherit_rules` applies the ignore files of the folders above `root` in its repository."""
+    """`inherit_rules` lets a repository that holds `root` have its say."""
     if not root.is_dir():
         raise UsageError(f"{root} is not a folder. Give the project's folder to --sync.")
     walk = _Walk(root.resolve())
-    walk.visit(str(walk.tree.root), "", ignore.inherited(walk.tree.root) if inherit_rules else [], False)
+    is_in_repository = inherit_rules and git.top_of(walk.tree.root.parent)
+    walk.visit(str(walk.tree.root), "", git.View(walk.tree.root) if is_in_repository else None, 0, False)
     total = sum(status.st_size for _, status in walk.files.values())
     if total > most_bytes:
         raise walk.too_large(f"{units.size(total)}, and the limit is {units.size(most_bytes)} (--max-sync-mb)")
@@ -66,14 +71,17 @@ class _Walk:
         self.tree, self.own, self.launcher_home = Tree(root), ignore.OwnRules(root), str(home())
         self.files: dict[str, tuple[str, os.stat_result]] = {}
 
-    def visit(self, folder: str, prefix: str, layers: list[ignore.Layer], excluded: bool) -> None:
-        """In an `excluded` folder, only what a `!` line of .tpusignore brings back is taken."""
+    def visit(self, folder: str, prefix: str, view: git.View | None, strip: int, excluded: bool) -> None:
+        """`view` is git's of the folder `prefix[:strip]`. In an `excluded` one, only .tpusignore brings files back."""
         with os.scandir(folder) as listing:
             children = {child.name: child for child in listing}
         if "pyvenv.cfg" in children and prefix and not self.own.names(prefix):
             return
         if ".gitignore" in children:
-            layers = layers + ignore.layer(Path(folder, ".gitignore"), strip=len(prefix))
+            ignore.lines_of(Path(folder, ".gitignore"))  # git would pass over one in UTF-16 without a word
+        is_top = ".git" in children and git.is_top(Path(folder))
+        if not excluded and (is_top or (view is None and ".gitignore" in children)):
+            view, strip = git.View(Path(folder)), len(prefix)
         if prefix and not (children or excluded):
             self.tree.entries[prefix] = Entry(folder, 0, "folder")
         for name, child in children.items():
@@ -83,8 +91,8 @@ class _Walk:
                 continue
             skipped = self.own.ignores(path)
             if skipped is None:
-                verdicts = (found for layer in reversed(layers) if (found := layer.ignores(path)) is not None)
-                skipped = excluded or next(verdicts, False)
+                is_listed = view is None or view.has(path[strip:]) or path in ignore.ALWAYS_WANTED
+                skipped = excluded or not (is_listed or (is_folder and _has_no_files(child.path)))
             if patterns.has_private_name(name) and not self.own.names(path):
                 if not skipped and name != ".git":
                     self.tree.private.append(path)
@@ -93,7 +101,7 @@ class _Walk:
                     continue
             if is_folder:
                 if not skipped or self.own.reaches_into(path):
-                    self.visit(child.path, path, layers, skipped)
+                    self.visit(child.path, path, view, strip, skipped)
             elif not skipped:
                 self._take(child, path)
 
@@ -134,6 +142,11 @@ class _Walk:
                 self.tree.entries[name] = Entry(source, status.st_size, file_token(status.st_mode, digest))
         if kept != known:
             write_atomically(path, msgspec.json.encode(kept))
+
+
+def _has_no_files(folder: str) -> bool:
+    """git lists no such folder, and yet a job may count on it."""
+    return not any(files for _, _, files in Path(folder).walk())
 
 
 def _read(source: str) -> tuple[str, bool]:

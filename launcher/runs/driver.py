@@ -163,7 +163,7 @@ class StackDriver:
             if spec.secrets:
                 versions = fleet.all("Fetching secrets", lambda link: link.call("secret_versions", 300, **ask), [0])[0]
             lock = spec.lock or (None if earlier else known_lock(self.inspected))
-            lock = lock or packages.resolve(fleet, self.cluster, spec.packages, spec.bundle, earlier)
+            lock = lock or packages.resolve(fleet, self.cluster, spec.packages, spec.bundle, spec.secrets, earlier)
         return msgspec.structs.replace(spec, lock=lock, secrets=versions)
 
     def save_cut_off(self, run: str) -> None:

@@ -9,8 +9,10 @@ from launcher.common.progress import log
 from launcher.common.records import Value
 from launcher.history.events import Verdict
 from launcher.history.state import History
+from launcher.project import left_out
 from launcher.runs import logs
 from launcher.runs.announce import outcome
+from launcher.runs.checkpoints import finding
 from launcher.runs.session import Session
 
 TAIL_LINES = 20
@@ -52,18 +54,32 @@ def explanation(session: Session) -> str:
     with suppress(LauncherError):
         if end and end.host is not None and submission.finished.code:
             attempt = submission.attempts[-1]
-            parts.append(
-                _quoted(f"The end of host {end.host}'s log", logs.tail(session, attempt, end.host, TAIL_LINES))
-            )
+            tail = logs.tail(session, attempt, end.host, TAIL_LINES)
+            parts.append(_quoted(f"The end of host {end.host}'s log", tail))
             driver = session.journal.keys.evidence(attempt.number, end.host) + "driver.log"
             parts.append(_quoted("The end of its TPU driver's log", session.bucket.read(driver) or b""))
+            parts.append(left_out.advice_on_failure(session.project.root, tail.decode(errors="replace")))
     if end and end.verdict == Verdict.STALLED:
         parts.append(f"Every host's Python stacks are at the end of its log: tpus logs {session.name} --host all")
     if submission.closed and submission.closed.problem:
         parts.append(f"Note that {submission.closed.problem}")
     if submission.finished.verdict != Verdict.SUCCEEDED and submission.attempts:
-        parts.append(f"Continue it from its last checkpoint with: tpus train --resume {session.name}")
+        with suppress(LauncherError):
+            parts.append(_way_on(session))
     return "\n".join(filter(None, parts))
+
+
+def _way_on(session: Session) -> str:
+    """`--resume` alone runs the same code again, which helps only where the code was not at fault."""
+    submission, resume = session.history.submission, f"tpus train --resume {session.name}"
+    has_crashed = submission.finished and submission.finished.verdict == Verdict.FAILED and submission.finished.code
+    if finding.latest(session.bucket, session.name, submission.attempts[-1])[0] is None:
+        return "It left no checkpoint. " + (
+            "Fix the cause, and start it again." if has_crashed else f"To try again: {resume}"
+        )
+    if has_crashed:
+        return f"To go on from its last checkpoint with your fix, give the command again: {resume} -- COMMAND"
+    return f"Continue it from its last checkpoint with: {resume}"
 
 
 def _quoted(title: str, data: bytes) -> str:

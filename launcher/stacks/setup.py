@@ -40,6 +40,7 @@ class SetupResult(Value, frozen=True, kw_only=True):
 class SetupPlan:
     cluster: Cluster
     packages: Packages
+    secrets: tuple[str, ...]
     sources: Sources | None = None
     run: Spec | None = None  # the run whose packages are restored
 
@@ -52,21 +53,27 @@ def plan(stack: PulumiStack, options: Options | None = None, from_run: str | Non
     cluster = stack.cluster()
     if from_run:
         spec = open_journal(open_bucket(cluster.store), from_run).history.spec
-        return SetupPlan(cluster, sources.for_platform(spec.packages, traits_of(cluster).platform), run=spec)
-    gathered = sources.gather(stack.project, check(with_defaults(options or Options(), stack.project.root)), True)
-    return SetupPlan(cluster, sources.for_platform(gathered.packages, traits_of(cluster).platform), sources=gathered)
+        return SetupPlan(
+            cluster, sources.for_platform(spec.packages, traits_of(cluster).platform), tuple(spec.secrets), run=spec
+        )
+    options = check(with_defaults(options or Options(), stack.project.root))
+    gathered = sources.gather(stack.project, options, prefer_own_list=True)
+    packages = sources.for_platform(gathered.packages, traits_of(cluster).platform)
+    return SetupPlan(cluster, packages, options.secrets, sources=gathered)
 
 
 def apply(plan: SetupPlan, fleet: Fleet, answers: list[Answer]) -> SetupResult:
     cluster, bucket = plan.cluster, open_bucket(plan.cluster.store)
     if plan.run:
-        lock = resolve(fleet, cluster, plan.packages, plan.run.bundle, plan.run)
+        lock = resolve(fleet, cluster, plan.packages, plan.run.bundle, plan.secrets, plan.run)
     else:
         assert plan.sources
-        lock = known_lock(answers) or resolve(fleet, cluster, plan.packages, bundle.upload(bucket, plan.sources.tree))
-    request = {"store": bucket.url, "lock": lock, "key": plan.packages.key, "platform": traits_of(cluster).platform}
+        lock = known_lock(answers) or resolve(
+            fleet, cluster, plan.packages, bundle.upload(bucket, plan.sources.tree), plan.secrets
+        )
+    request = {"store": bucket.url, "lock": lock, "request": plan.packages, "vault": cluster.vault}
     with phase("Setting up hosts"):
-        built = fleet.call("Setup", "install", SETUP_TIMEOUT, **request)
+        built = fleet.call("Setup", "install", SETUP_TIMEOUT, secrets=plan.secrets, **request)
     listed = bucket.load(packages_key(lock), Lock) or Lock(python=plan.packages.python, pins={})
     changed = tuple(index for index, did in enumerate(built) if did)
     return SetupResult(lock=lock, python=listed.python, packages=listed.pins, changed=changed)

@@ -140,6 +140,7 @@ def spec_of(plan: LaunchPlan, cluster: Cluster, since: float, budget: Budget | N
         lock=earlier.lock if earlier and earlier.packages == wanted else "",
         env={name: pack(value) for name, value in options.env.items()},
         secrets=dict.fromkeys(options.secrets, ""),
+        setup=options.setup,
         resume_arg=options.resume_arg,
         policy=plan.policy,
         budget=budget,

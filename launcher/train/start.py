@@ -117,6 +117,7 @@ class _Start:
             yield f"install {packages.describe(plan.sources.packages)} on hosts that lack them"
         if options.secrets:
             yield f"have each host fetch {', '.join(options.secrets)}"
+        yield from (f"run on each host that has not yet done so: {line}" for line in options.setup)
         verb = "resume" if plan.earlier else "start"
         yield f"{verb} run {plan.run} on every host of {self.stack.name}: {command_line(plan.command)}"
         yield f"recover from up to {policy.preemptions} preemptions and {policy.restarts} crashes"

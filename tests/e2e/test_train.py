@@ -3,12 +3,12 @@
 import json
 import os
 import signal
-import zipfile
 
 import psutil
 import pytest
 
 from tests.support.jobs import TOTAL, Counter, finish
+from tests.support.projects import wheel
 from tests.support.rig import Rig, wait_for
 
 pytestmark = pytest.mark.e2e
@@ -145,15 +145,6 @@ def test_collect_takes_outputs_and_new_files_and_keeps_hosts_apart(rig, tmp_path
     typo = rig.tpus("collect", "*.jsn", check=False)
     assert (typo.returncode, "other.txt" in typo.stderr, ".env" in typo.stderr) == (1, True, False)
     assert rig.tpus("collect", "../*", check=False).returncode == 2
-
-
-def wheel(folder, version):
-    folder.mkdir(exist_ok=True)
-    with zipfile.ZipFile(folder / f"tiny-{version}-py3-none-any.whl", "w") as archive:
-        archive.writestr("tiny.py", f"VERSION = {version}")
-        archive.writestr(f"tiny-{version}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: tiny\nVersion: {version}")
-        archive.writestr(f"tiny-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
-        archive.writestr(f"tiny-{version}.dist-info/RECORD", "")
 
 
 def test_packages_are_installed_once_and_a_runs_own_can_be_restored(rig, tmp_path):

@@ -1,10 +1,12 @@
 """The host's handling of text that it does not control."""
 
 import ast
+import base64
 import os
 import sys
 from itertools import pairwise
 from pathlib import Path
+from urllib.parse import quote
 
 import msgspec
 import pytest
@@ -67,3 +69,14 @@ def test_host_code_needs_only_python_3_10_and_its_standard_library(file):
         elif isinstance(node, ast.ImportFrom) and not node.level:
             imported.add(node.module.split(".")[0])
     assert imported <= sys.stdlib_module_names - {"tomllib"}
+
+
+@given(
+    st.binary(max_size=5),
+    st.binary(min_size=12, max_size=40).map(lambda data: b"(" + data + b")"),
+    st.binary(max_size=5),
+)
+def test_a_secret_is_masked_in_base64_wherever_it_begins_and_in_a_url(before, secret, after):
+    for text in (base64.b64encode(before + secret + after), base64.urlsafe_b64encode(secret), quote(secret).encode()):
+        masker = Masker([secret])
+        assert len((masker.feed(text) + masker.flush()).replace(b"*", b"")) <= 20

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from launcher.host import holders, processes, transfer, wire
 from launcher.host.errors import HostError
-from launcher.project.ignore_on_host import Rules
+from launcher.project import left_out
 from launcher.project.tree import scan
 from tests.support.rig import CHECKOUT
 
@@ -74,8 +74,7 @@ def test_delete_spares_exactly_what_a_sync_would_leave_out(tmp_path_factory, git
         (root / path).touch()
     for name, lines in ((".gitignore", git), ("src/.gitignore", inner), (".tpusignore", own)):
         (root / name).write_text("\n".join(lines))
-    sent, rules = scan(root, 1e6).entries, Rules(root)
-    assert [path for path in PATHS if rules.exclude(path)] == [path for path in PATHS if path not in sent]
+    assert left_out.excluded(root, PATHS) == set(PATHS) - scan(root, 1e6).entries.keys()
 
 
 def test_holders_are_those_with_a_device_open(tmp_path, monkeypatch):

@@ -105,3 +105,17 @@ def test_no_output_breaks_the_supervisor(words):
     steps = Steps()
     steps.feed(b"".join(words) + b"\nstep 3 loss 2\n", 1.0)
     assert steps.points[-1] == (1.0, 3, "2.0")
+
+
+@pytest.mark.parametrize(
+    "bar",
+    [
+        "\r\x1b[1m 3/10\x1b[0m \x1b[32m━━━━━━\x1b[0m \x1b[1m0s\x1b[0m 5ms/step - loss: nan\b\b\r",
+        " 3/10 [========>.....................] - ETA: 0s - 5ms/step - loss: nan\n",
+        "3/10 - 0s - 5ms/step - accuracy: 0.1 - loss: nan - val_loss: 2.0\n",
+    ],
+)
+def test_keras_counts_on_through_its_epochs(bar):
+    steps = Steps()
+    steps.feed(f"Epoch 2/4\n{bar}".encode(), 1)
+    assert [steps.latest[key] for key in ("step", "total", "loss", "speed")] == [13, 40, "nan", "5ms/step"]

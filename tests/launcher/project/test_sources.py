@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from launcher.common.errors import UsageError
 from launcher.options.merge import Options
 from launcher.project.root import Project
 from launcher.project.sources import for_platform, gather
@@ -46,3 +47,59 @@ def test_python_is_the_projects_else_ours(tmp_path):
     assert packages(tmp_path, {"pyproject.toml": PYPROJECT + 'requires-python = "<3.12"'}).python == "<3.12"
     assert packages(tmp_path, {".python-version": "\ufeff3.11.4\r\n"}).python == "3.11"
     assert packages(tmp_path, python="3.13").python == "3.13"
+
+
+BUILT = PYPROJECT + '[build-system]\nrequires = ["hatchling"]\n'
+WORKSPACE = {
+    "pyproject.toml": '[tool.uv.workspace]\nmembers = ["libs/*"]\nexclude = ["libs/old"]',
+    "libs/a/pyproject.toml": PYPROJECT + "optional-dependencies.x = []",
+    **{f"libs/{name}/pyproject.toml": PYPROJECT for name in ("b", "old", "b/example")},
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "editable"),
+    [
+        ({"pyproject.toml": PYPROJECT}, {}, ()),
+        ({"pyproject.toml": BUILT}, {}, (".",)),
+        ({"pyproject.toml": BUILT + "[tool.uv]\npackage = false"}, {}, ()),
+        ({"setup.py": "import setuptools"}, {"extras": ("x", "y")}, (".[x,y]",)),
+        ({"setup.py": "import setuptools", "requirements.txt": ""}, {}, ()),
+        ({"setup.py": "download_data()"}, {}, ()),
+        (WORKSPACE, {"extras": ("X",)}, ("./libs/a[X]", "./libs/b")),
+    ],
+)
+def test_what_uv_sync_would_build_is_built(tmp_path, files, options, editable):
+    assert packages(tmp_path, files, **options).editable == editable
+
+
+def test_default_groups_are_installed_short_of_dev(tmp_path):
+    files = {"pyproject.toml": PYPROJECT + '[dependency-groups]\ndev = []\nGPU = []\n[tool.uv]\ndefault-groups = "all"'}
+    assert (packages(tmp_path, files).groups, packages(tmp_path, groups=("dev",)).groups) == (("gpu",), ("gpu", "dev"))
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "message"),
+    [
+        ({"environment.yml": ""}, {}, "cannot read environment.yml"),
+        ({"pyproject.toml": PYPROJECT + "optional-dependencies.train = []"}, {"extras": ("trian",)}, "mean train"),
+        ({"pyproject.toml": PYPROJECT}, {"groups": ("x",)}, "has no group x"),
+        ({"requirements.txt": ""}, {"extras": ("x",)}, "--extra needs"),
+        ({"requirements.txt": "six\r\n-e ../lib\r\n"}, {}, "from ../lib, which is not synced"),
+        ({"requirements.txt": "-r more/a.txt", "more/a.txt": "-e ../lib"}, {}, "from ../lib"),
+        ({"pyproject.toml": PYPROJECT + '[tool.uv.sources]\nsix.path = "../six"'}, {}, "from ../six"),
+        ({"requirements.txt": "git+https://x:${TOKEN}@example.com/a"}, {}, "--secret TOKEN"),
+    ],
+)
+def test_what_hosts_could_not_install_is_refused_here(tmp_path, files, options, message):
+    with pytest.raises(UsageError, match=message):
+        packages(tmp_path, files, **options)
+
+
+def test_an_included_list_may_name_one_above_it_and_a_comment_anything(tmp_path):
+    files = {
+        "requirements.txt": "-r more/a.txt  # or https://${X}@example.com",
+        "more/a.txt": "-c ../b.txt",
+        "b.txt": "",
+    }
+    assert packages(tmp_path, files).logins == ()

@@ -17,15 +17,9 @@ from launcher.host.errors import HostError
 from launcher.host.layout import HostPaths
 from launcher.project import bundle
 from launcher.project.tree import scan
+from tests.support.projects import repository, write
 
 KEY = "-----BEGIN OPENSSH " + "PRIVATE KEY-----\nb3BlbnNzaC1rZXktdjEAAAAA\n"
-
-
-def make(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return root
 
 
 def synced(root):
@@ -39,33 +33,34 @@ RULES = st.lists(st.tuples(st.sampled_from(["", "", "!"]), st.sampled_from(LINES
 
 @settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(RULES, RULES)
-def test_gitignore_means_what_it_means_to_git(tmp_path, top, nested):
-    if not (tmp_path / ".git").exists():
-        subprocess.run(["git", "init", "-q", make(tmp_path, dict.fromkeys(FILES, ""))], check=True)
-    make(tmp_path, {".gitignore": "\n".join(top), "src/.gitignore": "\n".join(nested)})
+def test_gitignore_means_the_same_outside_a_repository(tmp_path, top, nested):
+    files = {**dict.fromkeys(FILES, ""), ".gitignore": "\n".join(top), "src/.gitignore": "\n".join(nested)}
+    if not (inside := write(tmp_path / "inside", files) / ".git").exists():
+        subprocess.run(["git", "init", "-q", inside.parent], check=True)
     argv = ["git", "ls-files", "--others", "--exclude-per-directory=.gitignore"]
-    listed = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, check=True).stdout.split()
-    assert synced(tmp_path) == {path for path in listed if not path.endswith("ignore")}
+    listed = subprocess.run(argv, cwd=inside.parent, capture_output=True, text=True, check=True).stdout.split()
+    assert synced(write(tmp_path / "outside", files)) == {path for path in listed if not path.endswith("ignore")}
 
 
 def test_an_ignore_file_saved_on_windows_works_outside_a_repository(tmp_path):
-    make(tmp_path, {".gitignore": b"\xef\xbb\xbfdata/\r\n\r\n*.log \r\n", "data/x": "", "a.log": "", "a.py": ""})
+    write(tmp_path, {".gitignore": b"\xef\xbb\xbfdata/\r\n\r\n*.log \r\n", "data/x": "", "a.log": "", "a.py": ""})
     assert synced(tmp_path) == {"a.py"}
-    make(tmp_path, {".gitignore": "data/\n".encode("utf-16")})
+    write(tmp_path, {".gitignore": "data/\n".encode("utf-16")})
     with pytest.raises(UsageError, match="Save it as UTF-8"):
         synced(tmp_path)
 
 
 def test_a_subfolder_inherits_the_repositorys_rules_unless_they_exclude_it(tmp_path):
-    make(tmp_path, {".git/HEAD": "", ".gitignore": "*.log\n/a/big\nout/", "a/x.log": "", "a/big": "", "a/x.py": ""})
+    repository(tmp_path, {".gitignore": "*.log\n/a/big\nout/"})
+    write(tmp_path, {"a/x.log": "", "a/big": "", "a/x.py": ""})
     assert synced(tmp_path / "a") == {"x.py"}
-    assert synced(make(tmp_path, {"out/x.py": ""}) / "out") == {"x.py"}
+    assert synced(write(tmp_path, {"out/x.py": ""}) / "out") == {"x.py"}
 
 
 def test_our_own_file_excludes_more_and_brings_files_back(tmp_path):
     files = ["data/big.bin", "data/small/vocab.json", "cache/a.bin", "cache/.env", "notes.md", "a.py"]
     own = "*.md\n!data/small/vocab.json\n!cache/"
-    make(tmp_path, {".gitignore": "data/\ncache/\n*.bin", ".tpusignore": own, **dict.fromkeys(files, "")})
+    write(tmp_path, {".gitignore": "data/\ncache/\n*.bin", ".tpusignore": own, **dict.fromkeys(files, "")})
     assert synced(tmp_path) == {"a.py", "data/small/vocab.json", "cache/a.bin"}
 
 
@@ -73,17 +68,17 @@ def test_private_files_stay_home_unless_named(tmp_path):
     account = '{"private_key": "' + KEY.replace("\n", "\\n") + '"}'
     private = {".env": "", "a/.ENV.local": "", "prod.env": "", "deploy": KEY, "sa.json": account, "a/id_rsa": ""}
     public = {".env.example": "", "cert.pem": "-----BEGIN CERTIFICATE-----", "test_keys.py": KEY, "env.py": ""}
-    make(tmp_path, {".git/config": "", "venv/pyvenv.cfg": "", "__pycache__/a.pyc": "", **private, **public})
+    write(tmp_path, {".git/config": "", "venv/pyvenv.cfg": "", "__pycache__/a.pyc": "", **private, **public})
     assert synced(tmp_path) == set(public)
     assert set(scan(tmp_path, 1e9).private) == set(private)
-    make(tmp_path, {".tpusignore": "!*\n"})
+    write(tmp_path, {".tpusignore": "!*\n"})
     assert synced(tmp_path) == set(public)
-    make(tmp_path, {".tpusignore": "!.env\n!deploy\n!.git\n"})
+    write(tmp_path, {".tpusignore": "!.env\n!deploy\n!.git\n"})
     assert synced(tmp_path) == {*public, ".env", "deploy", ".git/config"}
 
 
 def test_a_large_tree_is_refused_naming_its_largest_files(tmp_path):
-    make(tmp_path, {"small": "x", "model.bin": ""})
+    write(tmp_path, {"small": "x", "model.bin": ""})
     os.truncate(tmp_path / "model.bin", 900 * 10**9)
     with pytest.raises(UsageError, match=r"limit is 500.0 MB(.|\n)*900.0 GB  model.bin"):
         scan(tmp_path, 500e6)
@@ -117,7 +112,7 @@ EDITS = st.tuples(
 def test_a_host_gets_the_tree_as_it_is_after_any_edits(rounds):
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        root = make(scratch / "project", {"keep": "x"})
+        root = write(scratch / "project", {"keep": "x"})
         for edits in rounds:
             for target, kind, data in edits:
                 path = root / target
@@ -136,17 +131,17 @@ def test_a_host_gets_the_tree_as_it_is_after_any_edits(rounds):
 
 
 def test_an_edit_sends_only_a_patch_and_a_jobs_changes_reach_no_other_run(tmp_path):
-    root = make(tmp_path / "project", {"big": os.urandom(2_000_000), "a.py": "1"})
+    root = write(tmp_path / "project", {"big": os.urandom(2_000_000), "a.py": "1"})
     first = delivered(root, tmp_path)
     (tmp_path / "work/big").write_text("changed by the job")
-    second = delivered(make(root, {"a.py": "2"}), tmp_path)
+    second = delivered(write(root, {"a.py": "2"}), tmp_path)
     assert second.base == first.base
     assert (tmp_path / "bucket/bundles" / second.patch).stat().st_size < 500
     assert described(tmp_path / "work") == described(root)
 
 
 def test_a_damaged_bundle_is_refused_and_a_deleted_one_is_sent_again(tmp_path):
-    root = make(tmp_path / "project", {"a.py": "1"})
+    root = write(tmp_path / "project", {"a.py": "1"})
     sent = bundle.upload(FolderBucket(str(tmp_path / "bucket")), scan(root, 1e9))
     (tmp_path / "bucket/bundles" / sent.base).write_text("junk")
     with pytest.raises(HostError, match="is damaged"):
