@@ -67,6 +67,7 @@ class Spec(Value, frozen=True, kw_only=True):
     lock: str  # empty until the first attempt has resolved the packages
     env: dict[str, str] = {}
     secrets: dict[str, str] = {}  # name to version, never to value; the first attempt fills the versions in
+    data: tuple[str, ...] = ()  # PATH=URL, for each path in the working folder that leads to data
     setup: tuple[str, ...] = ()  # shell lines that prepare a host
     resume_arg: str | None = None
     policy: Policy = Policy()

@@ -21,6 +21,11 @@ def bundle_key(digest: str) -> str:
     return f"bundles/{digest}"
 
 
+def data_key(digest: str) -> str:
+    """A dataset's folder. Beside it, with .json added, is the marker that shows it to be whole."""
+    return f"data/{digest}"
+
+
 def packages_key(digest: str) -> str:
     return f"packages/{digest}.json"
 
