@@ -67,9 +67,9 @@ def latest(
     path: Annotated[bool, typer.Option("--path", help="Print its location, and not its step.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Print the latest complete checkpoint's step, or its location if its name has no step.
+    """Print the latest complete checkpoint's step.
 
-    With no checkpoint it fails, and --json prints null.
+    If its name has no step, it prints its location. With no checkpoint it fails, and --json prints null.
 
     \b
     Example:

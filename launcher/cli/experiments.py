@@ -9,7 +9,7 @@ import typer
 
 from launcher.cli.job_options import job_options
 from launcher.cli.options import DryRun, Json, StackName, Yes, duration_option, open_project, open_stack
-from launcher.cli.output import INTERRUPTED, note, print_json, print_plan, print_table, printable
+from launcher.cli.output import INTERRUPTED, note, print_json, print_plan, print_table, printable, show_only_warnings
 from launcher.common.phrases import shortened
 from launcher.common.units import dollars, duration
 from launcher.options.declared import RehearseOptions, SweepOptions
@@ -130,6 +130,7 @@ def rehearse(
     plan = rehearse.plan(chosen, options, hosts, notice, compare or (), ignore or ())
     if dry_run:
         return print_plan(plan.steps())
+    show_only_warnings()  # the steps of three runs would bury the verdict
     result = rehearse.rehearse(plan)
     (print_json if as_json else _print_rehearsal)(result)
     raise typer.Exit(int(not result.ok))
@@ -137,12 +138,19 @@ def rehearse(
 
 def _print_rehearsal(result: "Rehearsal") -> None:
     words = {True: "yes", False: "NO", None: "CANNOT TELL"}
+    if result.ok:
+        verdict = "Passed: it survives a preemption."
+    elif False in (result.resumed.answer, result.outputs_match.answer):
+        verdict = "FAILED: a preemption would lose its progress or change its results."
+    else:
+        verdict = "CANNOT TELL whether it survives a preemption."
     lines = [
+        verdict,
         f"Resumed:       {words[result.resumed.answer]}. {result.resumed.detail}",
         f"Outputs match: {words[result.outputs_match.answer]}. {result.outputs_match.detail}",
         *(f"  - {difference}" for difference in result.differences[:20]),
     ]
     if result.skipped:
         lines.append(f"Not compared:  {shortened(result.skipped, 8)}")
-    lines.append(f"The runs are {result.unbroken_run} and {result.preempted_run}. See them with tpus runs, or logs.")
+    lines.append(f"The runs are {result.unbroken_run} and {result.preempted_run}. See one with: tpus logs RUN")
     print(printable("\n".join(lines)))

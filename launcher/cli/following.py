@@ -3,8 +3,9 @@
 import os
 import shlex
 import signal
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,6 +20,8 @@ from launcher.runs import cancel, follow
 from launcher.runs.logs import Piece
 from launcher.runs.session import Session
 from launcher.runs.status import watcher_of
+
+_shown_to_end: set[tuple[int, int]] = set()  # the attempt and host of each log that this command has followed
 
 
 def printer_for(hosts: str | None) -> Callable[[Piece], None]:
@@ -75,10 +78,26 @@ def leaving(session: Session) -> None:
 
 def logs_of(session: Session, hosts: str | None, lines: int | None) -> AbstractContextManager[object]:
     history = session.history
-    first = follow.attempt_to_show(history)
-    return follow.showing_logs(
-        session, printer_for(hosts), first, hosts, lines if first <= len(history.attempts) else None
-    )
+    first, print_piece = follow.attempt_to_show(history), printer_for(hosts)
+    lines = lines if first <= len(history.attempts) else None
+    _shown_to_end.clear()
+
+    def show(piece: Piece) -> None:
+        print_piece(piece)
+        if hosts is None:  # one host at a time, so an earlier one's log was broken off
+            _shown_to_end.clear()
+        if not piece.data and (lines is None or lines >= follow.TAIL_LINES):
+            _shown_to_end.add((piece.attempt, piece.host))
+
+    return follow.showing_logs(session, show, first, hosts, lines)
+
+
+def _logs_just_seen() -> set[tuple[int, int]]:
+    """Empty where logs and messages go to different places, as in `tpus train > log`."""
+    with suppress(OSError, ValueError):
+        if os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno()):
+            return _shown_to_end
+    return set()
 
 
 def see_through(
@@ -119,7 +138,7 @@ def tear_down(session: Session) -> None:
 def conclude(session: Session, as_json: bool = False, into: Path | None = None, collecting: bool = True) -> NoReturn:
     """Fetch what the run asked for, say how it came out, and exit with its status."""
     result, submission = follow.result(session.history), session.history.submission
-    code, explanation = result.exit_code, follow.explanation(session)
+    code, explanation = result.exit_code, follow.explanation(session, _logs_just_seen())
     if collecting and submission.to_collect:
         from launcher.runs.collect import collect
 

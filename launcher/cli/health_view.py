@@ -9,8 +9,9 @@ from itertools import pairwise
 from launcher.cli.output import printable, table_lines
 from launcher.common.units import dollars, duration, size
 from launcher.cost import wording
-from launcher.runs.health import Health
+from launcher.runs.health import NOBODY_WATCHES, Health
 from launcher.runs.host_health import HostHealth
+from launcher.runs.status import NOT_RECOVERING
 
 CHART_ROWS = 8
 HEALTHY_STATES = ("running", "done")
@@ -18,7 +19,9 @@ _BRAILLE, _DOTS = 0x2800, ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  
 
 
 def _headline(health: Health) -> str:
-    words = [f"Run {health.run} on {health.stack}: {health.state}"]
+    is_left = any(each.startswith(NOBODY_WATCHES) or "watcher cannot start" in each for each in health.problems)
+    state = NOT_RECOVERING if health.state == "recovering" and is_left else health.state
+    words = [f"Run {health.run} on {health.stack}: {state}"]
     if health.attempt > 1:
         words.append(f"attempt {health.attempt}")
     return ", ".join(words) + (f"; {health.detail}" if health.detail else "")

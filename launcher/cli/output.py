@@ -62,31 +62,41 @@ def print_plan(steps: Iterable[str]) -> None:
 
 
 class _Progress(logging.Handler):
-    """Shows a phase once it has lasted a moment: as a spinner on a terminal, else as a line."""
+    """Shows a phase once it has lasted a moment: as a spinner on a terminal, else as its only line."""
 
     def __init__(self) -> None:
         super().__init__()
         self.phases: list[str] = []
         self.spinner: Status | None = None
+        self.printed: set[str] = set()  # the phases under way that have had their line
+        self.is_brief = False
 
     def emit(self, record: logging.LogRecord) -> None:
-        import threading
-
         if doing := getattr(record, "phase", None):
             self.phases.append(doing)
-            timer = threading.Timer(SPINNER_DELAY, self._show, [doing])
-            timer.daemon = True
-            timer.start()
+            self._show_soon(doing)
         elif doing := getattr(record, "phase_end", None):
             self.phases.remove(doing)
             if self.spinner:
                 with suppress(OSError):  # the terminal may have been closed
                     self.spinner.stop()
                 self.spinner = None
-            if (getattr(record, "seconds", None) or 0) >= SHORTEST_REPORTED:
+            if self.is_brief:
+                if self.phases:
+                    self._show_soon(self.phases[-1])
+            elif doing in self.printed:
+                self.printed.remove(doing)
+            elif (getattr(record, "seconds", None) or 0) >= SHORTEST_REPORTED:
                 note(record.getMessage())
-        else:
+        elif record.levelno >= logging.WARNING or not self.is_brief:
             note(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+    def _show_soon(self, doing: str) -> None:
+        import threading
+
+        timer = threading.Timer(SPINNER_DELAY, self._show, [doing])
+        timer.daemon = True
+        timer.start()
 
     def _show(self, doing: str) -> None:
         assert self.lock
@@ -94,13 +104,22 @@ class _Progress(logging.Handler):
             if self.phases[-1:] != [doing] or self.spinner:
                 return
             if not is_fancy(sys.stderr):
-                note(f"{doing}...")
+                if not (self.is_brief or doing in self.printed):
+                    self.printed.add(doing)
+                    note(f"{doing}...")
                 return
             from rich.console import Console
             from rich.text import Text
 
             self.spinner = Console(stderr=True).status(Text(printable(doing)))
             self.spinner.start()
+
+
+def show_only_warnings() -> None:
+    """From here on, progress leaves no lines behind. A terminal still gets its spinner."""
+    for handler in logging.getLogger("launcher").handlers:
+        if isinstance(handler, _Progress):
+            handler.is_brief = True
 
 
 def show_progress() -> None:

@@ -5,10 +5,24 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from launcher.common.phrases import counted
-from launcher.common.units import dollars
+from launcher.common.units import dollars, per_hour
 
 if TYPE_CHECKING:
+    from launcher.cluster import Cluster
+    from launcher.pulumi.updates import Change
     from launcher.stacks.plan import Plan
+
+# What a compute stack's resources are to their user, by the last part of their Pulumi type.
+RESOURCES = {
+    "V2Vm": "the TPU",
+    "QueuedResource": "the queued request for the TPU",
+    "Instance": "the VM {name}",
+    "Disk": "the disk {name}",
+    "LocalHosts": "the local hosts",
+    "Lease": "the record of the stack's settings and limits",
+    "Meter": "the record of what the machines cost",
+    "Requests": "the record of how to replace preempted machines",
+}
 
 
 def _danger(plan: "Plan") -> str | None:
@@ -26,13 +40,31 @@ def _cost(plan: "Plan") -> str:
         difference = f" ({'+' if after > before else '-'}{dollars(abs(after - before))})"
     text = f"Cost per hour: {dollars(before)} now, {dollars(after)} after{difference}. Prices of {plan.price_date}."
     if plan.watcher_hourly:
-        text += f" The cloud watcher adds {dollars(plan.watcher_hourly)} while it watches a run."
+        text += f" The cloud watcher adds {per_hour(plan.watcher_hourly)} while it watches a run."
     return text
 
 
-def _rows(plan: "Plan") -> Iterator[tuple[str, str, str, str]]:
-    for change in plan.changes:
-        yield change.action, change.type.rpartition(":")[2], change.name, ", ".join(change.properties)
+def _machines(cluster: "Cluster") -> str:
+    hosts = counted(len(cluster.hosts), "host")
+    if not cluster.zone:
+        return f"Machines: {hosts} on this computer."
+    return f"Machines: {'spot' if cluster.spot else 'on-demand'} {cluster.accelerator} with {hosts}, in {cluster.zone}."
+
+
+def _resource(change: "Change") -> str:
+    kind = change.type.rpartition(":")[2]
+    if change.type.startswith("gcp:cloudscheduler"):
+        zone, is_deadline, _ = change.name.partition("-deadline")
+        purpose = f"enforces maxHours in {zone}" if is_deadline else "checks the limits and the queue"
+        return f"the Cloud Scheduler job that {purpose}"
+    if change.type.startswith("gcp:cloudrun"):
+        return "the Cloud Run job of the cloud watcher"
+    return RESOURCES.get(kind, "{kind} {name}").format(kind=kind, name=change.name)
+
+
+def _rows(plan: "Plan") -> Iterator[tuple[str, str, str]]:
+    for change in sorted(plan.changes, key=lambda change: not change.machine):
+        yield change.action, _resource(change), ", ".join(change.properties)
 
 
 def _summary(plan: "Plan") -> str:
@@ -40,10 +72,12 @@ def _summary(plan: "Plan") -> str:
     return counted(count, "change") if count else "no changes"
 
 
-def as_text(plan: "Plan") -> Iterator[str]:
+def as_text(plan: "Plan", machines: "Cluster | None" = None) -> Iterator[str]:
     yield f"{plan.stack}: {_summary(plan)}"
-    for action, kind, name, causes in _rows(plan):
-        yield f"  {action:8}{kind} {name}{f' ({causes})' if causes else ''}"
+    for action, resource, causes in _rows(plan):
+        yield f"  {action:8}{resource}{f' (changed: {causes})' if causes else ''}"
+    if machines:
+        yield _machines(machines)
     yield _cost(plan)
     yield from (f"Warning: {warning}" for warning in plan.warnings)
     if danger := _danger(plan):
@@ -55,13 +89,15 @@ def _escaped(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|#~&$]", r"\\\g<0>", " ".join(text.split())).replace("@", "@\u200b")
 
 
-def as_markdown(plan: "Plan") -> Iterator[str]:
+def as_markdown(plan: "Plan", machines: "Cluster | None" = None) -> Iterator[str]:
     yield f"### {_escaped(plan.stack)}: {_summary(plan)}\n"
     if danger := _danger(plan):
         yield f"> [!{'CAUTION' if plan.ends_run else 'WARNING'}]\n> **{_escaped(danger)}**\n"
+    if machines:
+        yield f"{_escaped(_machines(machines))}\n"
     yield f"{_escaped(_cost(plan))}\n"
     if plan.changes:
-        yield "| Action | Type | Name | Because of |\n|---|---|---|---|"
+        yield "| Action | What | Because of |\n|---|---|---|"
         yield from (f"| {' | '.join(map(_escaped, row))} |" for row in _rows(plan))
         yield ""
     yield from (f"- {_escaped(warning)}" for warning in plan.warnings)

@@ -90,8 +90,8 @@ def plan(
 
     if markdown and json:
         raise UsageError("Choose one of --markdown and --json.")
-    result = workflow.plan(open_stack(stack))
+    result, machines = workflow.preview(open_stack(stack))
     if json:
         print_json(result)
     else:
-        print(printable("\n".join(as_markdown(result) if markdown else as_text(result))))
+        print(printable("\n".join((as_markdown if markdown else as_text)(result, machines))))

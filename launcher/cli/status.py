@@ -20,7 +20,12 @@ if TYPE_CHECKING:
 
 
 def _run_lines(run: "RunStatus") -> list[str]:
-    words = [f"Run {run.name}: {run.state}"]
+    from launcher.history.presence import EXPIRY
+    from launcher.runs.status import NOT_RECOVERING
+
+    ago = run.last_watched and clock.now() - run.last_watched
+    has_watcher = (ago is not None and ago < EXPIRY) or (run.watcher and not run.watcher_problem)
+    words = [f"Run {run.name}: {NOT_RECOVERING if run.state == 'recovering' and not has_watcher else run.state}"]
     if run.attempt > 1:
         words.append(f"attempt {run.attempt}")
     if run.preemptions:
@@ -30,12 +35,11 @@ def _run_lines(run: "RunStatus") -> list[str]:
         words.append(f"step {run.step}{f'/{run.total_steps}' if run.total_steps else ''}, loss {run.loss}{age}")
     lines = [", ".join(words) + (f"; {run.detail}" if run.detail else "")]
     if not run.finished:
-        ago = run.last_watched and clock.now() - run.last_watched
-        lines.append("Never watched" if ago is None else f"Last watched {duration(ago)} ago, from {run.watched_from}")
+        lines.append("Not watched yet" if ago is None else f"Last watched {duration(ago)} ago, from {run.watched_from}")
         if run.watcher_problem:
             lines.append(_cannot_start(run.watcher, run.watcher_problem, run.name))
-        elif ago is None or ago > 120:
-            lines[-1] += f". {run.watcher.capitalize()} takes over" if run.watcher else _watch_it(run.name)
+        elif ago is None or ago >= EXPIRY:
+            lines[-1] += f". {run.watcher.capitalize()} will take over." if run.watcher else _watch_it(run.name)
     return lines
 
 
@@ -57,10 +61,18 @@ def _watcher(row: "RunRow") -> str | None:
     return watch.by if watch.is_alive else f"{watch.watcher}, soon" if watch.watcher and not watch.problem else "NOBODY"
 
 
+def _state(row: "RunRow") -> str:
+    from launcher.runs.status import NOT_RECOVERING
+
+    if row.due:
+        return _state_in_queue(row.due)
+    return NOT_RECOVERING if row.state == "recovering" and _watcher(row) == "NOBODY" else row.state
+
+
 def _print_overview(found: "Overview") -> None:
     rows = [
         (
-            *(row.run, row.stack, _state_in_queue(row.due) if row.due else row.state, row.step, row.loss),
+            *(row.run, row.stack, _state(row), row.step, row.loss),
             *(row.preemptions, dollars(row.usd), row.ended and minute(row.ended), _watcher(row)),
         )
         for row in found.runs
@@ -78,18 +90,34 @@ def _print_overview(found: "Overview") -> None:
     print(printable("\n".join(filter(None, lines))))
 
 
+def _headline(found: "StackStatus") -> str:
+    """The price is left out where the machines have been taken, stopped or not yet made."""
+    is_plain = found.state == "ready" or found.detail.lower() in ("", found.state)
+    state = found.state if is_plain else f"{found.state} ({found.detail})"
+    if found.state == "missing" and found.queue and (found.run is None or found.run.finished):
+        state = "no machines until its queued run starts"
+    elif found.state == "missing" and found.run and found.run.state == "starting":
+        state = "no machines yet"
+    place = f"{found.accelerator} in {found.zone}" if found.zone else "on this computer"
+    words = [f"{found.stack}: {state}", place]
+    if found.state in ("ready", "pending", "unknown") and found.hourly_usd != 0:
+        words.append(per_hour(found.hourly_usd) + ("" if found.state == "ready" else " when running"))
+    return ", ".join(words)
+
+
 def _print_status(found: "StackStatus") -> None:
+    from launcher.stacks.limits_text import spelled_out
+
     if found.state == "down":
         print(f"{found.stack}: down. {found.detail}")
     else:
-        place = f" in {found.zone}" if found.zone else ""
-        detail = f" ({found.detail})" if found.state != "ready" and found.detail else ""
-        price = per_hour(found.hourly_usd)
-        print(printable(f"{found.stack}: {found.state}{detail}, {found.accelerator}{place}, {price}"))
+        print(printable(_headline(found)))
         for limit in found.limits:
-            print(limit)
+            print(spelled_out(limit))
         if found.hosts:
-            rows = [(h.index, h.name, f"{h.address}:{h.port}", h.internal_address) for h in found.hosts]
+            rows = [
+                (h.index, h.name, f"{h.address}:{h.port}" if h.port else None, h.internal_address) for h in found.hosts
+            ]
             print_table(("HOST", "NAME", "SSH", "INTERNAL"), rows)
     if found.run:
         print(printable("\n".join(_run_lines(found.run))))

@@ -1,7 +1,7 @@
 """Figures of the reports in words, the same in a terminal and on a page."""
 
 from launcher.common.units import dollars, duration, instant, minute
-from launcher.cost.types import ACTIVITIES, AttemptCost, Bill, CostReport, RunReport, TimeSplit
+from launcher.cost.types import ACTIVITIES, AttemptCost, Bill, CostReport, RunCost, RunReport, TimeSplit
 
 ATTEMPT_COLUMNS = ("Attempt", "Machines", "Started", "Duration", "Steps", "Loss", "Goodput", "Cost", "Verdict")
 
@@ -14,6 +14,19 @@ def amount(bill: Bill) -> str:
 
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
+
+
+def goodput(*parts: RunCost | AttemptCost) -> float | None:
+    """None where all failed without a step. Their time counts as useful only because a job need not print steps."""
+    attempts = [each for part in parts for each in (part.attempts if isinstance(part, RunCost) else [part])]
+    if all(part.state == "failed" for part in parts) and all(each.step is None for each in attempts):
+        return None
+    total = sum(part.time.total for part in parts)
+    return sum(part.time.useful for part in parts) / total if total else None
+
+
+def loss(text: str | None) -> str:
+    return f"{float(text):.5g}" if text else "-"
 
 
 def _steps(attempt: AttemptCost) -> str:
@@ -30,20 +43,21 @@ def attempt_row(each: AttemptCost) -> tuple[str, ...]:
         minute(each.start),
         duration(each.time.total),
         _steps(each),
-        f"{float(each.loss):.5g}" if each.loss else "-",
-        percent(each.time.goodput),
+        loss(each.loss),
+        percent(goodput(each)),
         amount(each),
         each.state,
     )
 
 
 def facts(run: RunReport) -> list[tuple[str, str]]:
+    share = goodput(run)
     found = {
         "Command": run.command,
         "Commit": run.commit,
         "Stack": run.stack,
         "Started": instant(run.start),
-        "Duration": f"{duration(run.time.total)}, with a goodput of {percent(run.time.goodput)}",
+        "Duration": duration(run.time.total) + ("" if share is None else f", with a goodput of {percent(share)}"),
         "Cost": ", ".join(filter(None, [amount(run), saving(run)])),
     }
     return [(label, value) for label, value in found.items() if value]
@@ -65,9 +79,8 @@ def caveats(report: CostReport) -> list[str]:
     prices = f"list prices of {', '.join(report.price_dates)}" if report.price_dates else "the stacks' hourlyRate"
     lines = [f"An estimate for the machines alone, at {prices}. Disks, storage and network are not in it."]
     if report.watcher_hours:
-        lines.append(
-            f"The cloud watcher adds {dollars(report.watcher_usd)}, for {duration(report.watcher_hours * 3600)}."
-        )
+        price = dollars(report.watcher_usd) if report.watcher_usd >= 0.01 else "less than $0.01"
+        lines.append(f"The cloud watcher adds {price}, for {duration(report.watcher_hours * 3600)}.")
     if report.total.upper_bound:
         lines.append('"At most" is an upper bound: nobody saw when those machines stopped billing.')
     if report.total.usd is None:

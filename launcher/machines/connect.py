@@ -81,7 +81,8 @@ def fleet_from(cluster: Cluster, pins: Pins) -> Fleet:
 
 
 def let_in(cluster: Cluster) -> None:
-    log.info("Adding this computer's SSH key to the hosts of %s.", cluster.stack)
+    whose = "the cloud watcher's" if os.environ.get(INSIDE_VARIABLE) else "this computer's"
+    log.info("Adding %s SSH key to the hosts of %s.", whose, cluster.stack)
     machines_of(cluster).authorize(public_key())
 
 

@@ -98,10 +98,7 @@ class Machines(ABC):
 
     def preemptible_hosts(self) -> list[int]:
         """The running hosts that `preempt` can take."""
-        cluster = self.cluster
-        raise UsageError(
-            f"Only a local stack can be preempted on purpose, and {cluster.stack} is {cluster.accelerator}."
-        )
+        raise UsageError(f"Only a local stack can be preempted on purpose, and {self.cluster.stack} is in the cloud.")
 
     def preempt(self, hosts: Sequence[int], notice: float) -> None:
         """Do to some of the `preemptible_hosts` what Google does to spot machines, after `notice` seconds' warning."""

@@ -22,6 +22,16 @@ def outcome(verdict: Verdict, detail: str) -> str:
     return f"{verb}: {detail.rstrip('.')}." if detail else f"{verb}."
 
 
+def ending(history: History) -> str:
+    """How the run ended, in a sentence. The record says which host failed first even where there is only one."""
+    submission = history.submission
+    assert submission.finished
+    detail = submission.finished.detail
+    if submission.attempts and submission.attempts[-1].started.hosts == 1:
+        detail = detail.replace("host 0 failed first, with exit code", "the job exited with code")
+    return f"Run {history.spec.run} {outcome(submission.finished.verdict, detail)}"
+
+
 def message(history: History) -> Message | None:
     """What to say of the latest event, if anything."""
     event, submission, run = history.events[-1], history.submission, history.spec.run

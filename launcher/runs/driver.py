@@ -49,6 +49,7 @@ class StackDriver:
         self.current = current
         self.has_looked = False  # for the hosts, or at the cloud
         self.superseded = self.admitted = self.prepared = False
+        self.may_add_key = True  # this computer's SSH key, to hosts that refuse it when they are polled
         self.generation = ""
         self.finding = threading.Lock()  # the watcher and the log's follower share one fleet
 
@@ -141,7 +142,11 @@ class StackDriver:
     def poll(self, run: str, attempt: int) -> Mapping[int, Status | None]:
         answers = self.early.statuses(run, attempt) if self.early else {}
         answers = answers or self._each("status", run=run, attempt=attempt)
-        if not self.admitted and any(isinstance(answer, KeyRefused) for answer in answers.values()):
+        if (
+            self.may_add_key
+            and not self.admitted
+            and any(isinstance(answer, KeyRefused) for answer in answers.values())
+        ):
             with suppress(LauncherError):
                 connect.let_in(self.cluster)
                 self.admitted = True

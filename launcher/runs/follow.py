@@ -1,7 +1,7 @@
 """Watching a run while its log is shown, and saying how it came out."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from launcher.common.errors import LauncherError
@@ -11,7 +11,7 @@ from launcher.history.events import Verdict
 from launcher.history.state import History
 from launcher.project import left_out
 from launcher.runs import logs
-from launcher.runs.announce import outcome
+from launcher.runs.announce import ending
 from launcher.runs.checkpoints import finding
 from launcher.runs.session import Session
 
@@ -44,18 +44,24 @@ def result(history: History) -> Result:
     )
 
 
-def explanation(session: Session) -> str:
-    """How the run ended. After a failure, it shows the end of the log of the host that failed first."""
+def explanation(session: Session, shown: Collection[tuple[int, int]] = ()) -> str:
+    """How the run ended. After a failure, it shows the end of the log of the host that failed first.
+
+    `shown` has the attempt and host of each log whose end the reader has just seen, which is not repeated.
+    """
     submission = session.history.submission
     if submission.finished is None:
+        if session.history.state == "recovering":  # the caller may have been its only watcher
+            return f"Run {session.name} was interrupted, and has yet to start again."
         return f"Run {session.name} is still {session.history.state}."
-    parts = [f"Run {session.name} {outcome(submission.finished.verdict, submission.finished.detail)}"]
+    parts = [ending(session.history)]
     end = submission.last_end
     with suppress(LauncherError):
         if end and end.host is not None and submission.finished.code:
             attempt = submission.attempts[-1]
             tail = logs.tail(session, attempt, end.host, TAIL_LINES)
-            parts.append(_quoted(f"The end of host {end.host}'s log", tail))
+            if (attempt.number, end.host) not in shown:
+                parts.append(_quoted(f"The end of host {end.host}'s log", tail))
             driver = session.journal.keys.evidence(attempt.number, end.host) + "driver.log"
             parts.append(_quoted("The end of its TPU driver's log", session.bucket.read(driver) or b""))
             parts.append(left_out.advice_on_failure(session.project.root, tail.decode(errors="replace")))

@@ -16,6 +16,7 @@ from launcher.runs.host_health import HostHealth
 from launcher.runs.session import Session
 from launcher.runs.status import run_status
 
+NOBODY_WATCHES = "Nobody is watching, so the run is not recovered."
 UNWATCHED = 120.0  # seconds since a watcher's last sign of life
 REMEMBERED = 600.0  # seconds of earlier looks, which show a disk filling
 
@@ -52,7 +53,7 @@ def health(session: Session, earlier: Health | None = None, elapsed: float = 0) 
         and history.submission.attempts
         and clock.now() - (status.last_watched or 0) > UNWATCHED
     ):
-        problems.append(f"Nobody is watching, so the run is not recovered. {advice}")
+        problems.append(f"{NOBODY_WATCHES} {advice}")
     run_ledger = RunLedger.read(session.bucket, history)
     eta = host_health.eta(hosts) if status.state == "running" else None
     hourly = session.driver.cluster.price.hourly

@@ -1,5 +1,7 @@
 """A stack's limits in words."""
 
+import re
+
 from launcher.cluster import Cluster
 from launcher.common.units import duration, instant
 from launcher.machines import traits_of
@@ -18,3 +20,9 @@ def limits(cluster: Cluster, now: float) -> list[str]:
     if cluster.idle_minutes:
         return [*lines, f"Idle limit: {fate} after {cluster.idle_minutes:g} idle minutes (idleMinutes)"]
     return [*lines, "Idle limit: none (set idleMinutes)"]
+
+
+def spelled_out(limit: str) -> str:
+    """One of `limits` for a reader, saying what is deleted and that it is yet to come. JSON has the short form."""
+    tense = "were due to be" if limit.endswith(" ago (maxHours)") else "will be"
+    return re.sub(r"^(Deadline|Idle limit): (?=stopped|deleted)", rf"\1: the machines {tense} ", limit)

@@ -1,14 +1,15 @@
 """What `pulumi up` would change, what that costs, and whose job it would end."""
 
 from launcher.bucket import open_bucket
+from launcher.bucket.base import Bucket
+from launcher.cluster import Cluster
 from launcher.common.errors import LauncherError
 from launcher.common.progress import phase
 from launcher.common.records import Value
 from launcher.cost import watcher_time
-from launcher.history.journal import holder
+from launcher.history.journal import holder, open_journal
 from launcher.pulumi.stack import PulumiStack
 from launcher.pulumi.updates import Change
-from launcher.stacks.latest_run import running_job
 from launcher.stacks.up import BaseUpdate, ComputeUpdate
 
 
@@ -25,6 +26,11 @@ class Plan(Value, frozen=True, kw_only=True):
 
 
 def plan(stack: PulumiStack) -> Plan:
+    return preview(stack)[0]
+
+
+def preview(stack: PulumiStack) -> tuple[Plan, Cluster | None]:
+    """The plan, and the machines that the stack would have after it. A base has none."""
     update = BaseUpdate(stack) if stack.is_base else ComputeUpdate(stack)
     state, warnings = update.state, list(stack.config().warnings)
     if not state.export:
@@ -36,12 +42,13 @@ def plan(stack: PulumiStack) -> Plan:
     run = None
     if replaces and state.store:
         try:
-            run = holder(open_bucket(state.store), stack.owner)
-            run = run and running_job(stack)  # asks the hosts, which a pull request's identity cannot
+            run = holder(bucket := open_bucket(state.store), stack.owner)
+            if run and _has_finished(stack, bucket, run):  # asks the hosts, which a pull request's identity cannot
+                run = None
         except LauncherError as error:
             if run is None:
                 warnings.append(f"Could not tell whether a job is running on the machines: {error}")
-    return Plan(
+    found = Plan(
         stack=stack.name,
         changes=tuple(changes),
         hourly_before=before.price.hourly if before else 0.0,
@@ -52,3 +59,13 @@ def plan(stack: PulumiStack) -> Plan:
         warnings=tuple(warnings),
         watcher_hourly=watcher_time.HOURLY if after and after.watcher and after.watcher.job else None,
     )
+    return found, after
+
+
+def _has_finished(stack: PulumiStack, bucket: Bucket, run: str) -> bool:
+    """A preview changes no machine, so hosts that refuse this computer's key are judged by their heartbeats."""
+    from launcher.runs.session import Session
+
+    with Session(stack.project, open_journal(bucket, run)) as session:
+        session.driver.may_add_key = False
+        return bool(session.history.submission.finished or session.settle().submission.finished)

@@ -29,7 +29,7 @@ from launcher.pulumi.updates import Change, Updates
 from launcher.runs.ownership import UNASKED, Consent
 from launcher.stacks.config import compute_config
 from launcher.stacks.latest_run import LatestRun
-from launcher.stacks.limits_text import limits
+from launcher.stacks.limits_text import limits, spelled_out
 
 
 def log_up(cluster: Cluster) -> None:
@@ -37,7 +37,7 @@ def log_up(cluster: Cluster) -> None:
     where = f"{cluster.accelerator} in {cluster.zone}" if cluster.zone else "on this computer"
     log.info("%s is up: %s, %s, at %s.", cluster.stack, hosts, where, per_hour(cluster.price.hourly))
     for line in limits(cluster, clock.now()):
-        log.info("%s", line)
+        log.info("%s", spelled_out(line))
 
 
 class _Update:

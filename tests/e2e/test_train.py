@@ -50,6 +50,12 @@ def test_the_first_failure_stops_the_rest_and_is_shown_with_its_driver_log(rig):
     assert rig.tpus("wait", check=False).returncode == 7
 
 
+def test_an_error_that_the_log_has_just_shown_is_not_quoted_again(rig):
+    line = "[ $LAUNCHER_HOST_INDEX != 0 ] || { echo Bad$((1 + 1))Error; exit 3; }"
+    code, output = finish(rig.popen("tpus", "train", "--", line))
+    assert (code, output.count("Bad2Error")) == (3, 1)
+
+
 def test_hosts_stop_each_other_with_no_launcher_alive(rig):
     job = Counter(rig, "unwatched")
     rig.tpus(*job.train("--detach"))
