@@ -99,6 +99,7 @@ class Steps:
         self.latest: dict[str, object] | None = None
         self.points: list[tuple[float, int, str]] = []  # time, step, loss; always ends with the latest
         self.stride, self.count, self.longest_gap = 1, 0, 0.0
+        self.awaits_bar = False
 
     def feed(self, chunk: bytes, now: float) -> None:
         data = self.partial + chunk
@@ -114,8 +115,18 @@ class Steps:
         for line in lines:
             if b"loss" in line.lower() and (found := parse(line, self.bar)):
                 self._add(now, *found)
+                self.awaits_bar = b"{'loss':" in line and _position(_plain(line)) is None
             elif b"%|" in line or (b"Epoch" in line and re.search(_KERAS_EPOCH, line)):
-                self.bar = line
+                if self.awaits_bar:
+                    self._correct_step(line)
+                self.bar, self.awaits_bar = line, False
+
+    def _correct_step(self, bar: bytes) -> None:
+        """tqdm skips steps, so the bar above a loss may be behind. The one that it draws again below is exact."""
+        position, (at, step, loss) = _position(_plain(bar)), self.points[-1]
+        if self.latest and position and position[1] == self.latest["total"] and position[0] > step:
+            self.points[-1] = (at, position[0], loss)
+            self.latest = {**self.latest, "step": position[0], "first_step": self.points[0][1]}
 
     def _add(self, now: float, step: int, total: int | None, loss: str, speed: str | None) -> None:
         if self.points:

@@ -81,6 +81,14 @@ def test_hugging_face_loss_takes_its_step_from_the_bar(loss):
     assert (steps.latest["total"], steps.latest["speed"]) == (6103, "2.47 s/it")
 
 
+def test_hugging_face_loss_takes_its_step_from_the_bar_below_when_the_one_above_is_behind():
+    steps = Steps()
+    bar = "\r 15%|█▌  | {}/1000 [00:00<00:05, 315.36it/s]".format
+    steps.feed(f"{bar(151)}\r      \r{{'loss': '3.728', 'epoch': '5'}}\n{bar(160)}{bar(163)}\r".encode(), 5.0)
+    assert steps.points == [(5.0, 160, "3.728")]
+    assert (steps.latest["first_step"], steps.latest["step"]) == (160, 160)
+
+
 def test_a_long_curve_is_thinned_evenly_and_keeps_both_ends():
     steps = Steps()
     for step in range(1, 5001):
