@@ -132,10 +132,11 @@ def test_a_computer_that_has_never_reached_the_hosts_finds_them_at_its_first_loo
 
 
 @e2e
-def test_help_loads_no_workflow():
-    done = subprocess.run([*SPIED, "python", "-m", "launcher", "--help"], cwd=CHECKOUT, capture_output=True, text=True)
-    started, modules = seen(done.stderr)  # this page loads every command's module
-    assert (done.returncode, started) == (0, set())
+@pytest.mark.parametrize(("word", "code"), [("--help", 0), ("typo", 2)])  # a typo loads every command's module
+def test_help_loads_no_workflow(word, code):
+    done = subprocess.run([*SPIED, "python", "-m", "launcher", word], cwd=CHECKOUT, capture_output=True, text=True)
+    started, modules = seen(done.stderr)
+    assert (done.returncode, started) == (code, set())
     assert modules & (HEAVY | {"fabric", "paramiko", "yaml", "launcher.runs", "launcher.machines"}) == set()
 
 
