@@ -95,7 +95,7 @@ def local(folder: Path, tree: Path, repeats: int, peer: Path | None) -> None:
                 "2.2 archives",
                 verdict(archives <= 2.2),
             ],
-            ["SSH connections per host, in any of these commands", most, "-", 1, verdict(most == 1)],
+            ["SSH connections per host, the background watcher's included", most, "-", 2, verdict(most <= 2)],
         ],
     )
 

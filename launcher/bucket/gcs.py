@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ CALL = {"retry": RETRY, "timeout": 20}
 TRANSFER = {"retry": DEFAULT_RETRY, "timeout": 120}
 CONNECTIONS = 10  # the size of the client's pool
 COPY = "tpus-copy"  # the key in an object's metadata
+USED = "tpus-used"  # another key there
 LONGEST_COPY = 4 << 10  # Google's limit for one value there
 
 
@@ -71,6 +73,36 @@ class GcsBucket(Bucket):
     def exists(self, key: str) -> bool:
         with self._answering():
             return self.bucket.blob(key).exists(**CALL)
+
+    def size(self, key: str) -> int | None:
+        with self._answering():
+            blob = self.bucket.get_blob(key, **CALL)
+        return int(blob.size) if blob else None
+
+    def has_any(self, key: str) -> bool:
+        with self._answering(), suppress(exceptions.NotFound):
+            listed = self.bucket.list_blobs(prefix=f"{key}/".lstrip("/"), max_results=1, **CALL)
+            return bool(list(listed) or (key and self.exists(key)))
+        return False
+
+    def item(self, key: str) -> Item | None:
+        with self._answering():
+            blob = self.bucket.get_blob(key, **CALL)
+        return Item(key, blob.size, blob.updated.timestamp()) if blob else None
+
+    def reuse(self, key: str) -> bool:
+        blob = self.bucket.blob(key)
+        blob.metadata = {USED: os.urandom(4).hex()}  # any change to its metadata renews an object's time
+        with self._answering(), suppress(exceptions.NotFound):
+            blob.patch(**CALL)
+            return True
+        return False
+
+    def remove_empty_folders(self, prefix: str) -> None:
+        with self._answering():
+            names = [blob.name for blob in self.bucket.list_blobs(prefix=prefix, **CALL)]
+        if all(name.endswith("/") for name in names):
+            self.together(*(partial(self.delete, name) for name in names))
 
     def _carrying(self, key: str, data: bytes) -> Blob:
         blob, copy = self.bucket.blob(key), base64.b64encode(zlib.compress(data)).decode()

@@ -22,31 +22,34 @@ def copy(
     as_json: Json = False,
     dry_run: DryRun = False,
 ) -> None:
-    """Copy files and folders to the hosts, or from them. Several hosts' files go into TARGET/host-N.
+    """Copy files and folders between this computer, the hosts and gs://. Several hosts' files go into TARGET/host-N.
 
     A relative path on the hosts starts at the folder in which `exec` runs.
 
     \b
     Examples:
       tpus copy vocab.json data :~/inputs/
+      tpus copy gs://my-bucket/weights :~/inputs/
       tpus copy --host 0 ':~/outputs/*.png' plots/
     """
     from launcher.interactive import copy as workflow
 
     *sources, target = paths
     upward = target.startswith(":")
-    if not sources or any(source.startswith(":") == upward for source in sources):
+    places = [(path.startswith(":"), workflow.is_url(path)) for path in paths]
+    if len(set(places[:-1])) != 1 or places[0] == places[-1]:
         raise UsageError(
-            "Start either the target or all sources with a colon, which marks a path on the hosts:"
+            "Start either the target or all sources with a colon, which marks a path on the hosts, or with gs://:"
             " `tpus copy FILE :PATH`, or `tpus copy :PATH FOLDER`. Choose hosts with --host."
         )
-    chosen = open_stack(stack)
     with progress_bar("Copying") as progress:
         options: dict[str, Any] = {"hosts": host, "folder": folder, "on_progress": progress, "dry_run": dry_run}
         if upward:
-            result = workflow.upload(chosen, sources, target[1:], **options)
+            result = workflow.upload(open_stack(stack), sources, target[1:], **options)
+        elif sources[0].startswith(":"):
+            result = workflow.download(open_stack(stack), [source[1:] for source in sources], target, **options)
         else:
-            result = workflow.download(chosen, [source[1:] for source in sources], target, **options)
+            result = workflow.with_bucket(sources, target, dry_run)
     if as_json:
         print_json(result)
     elif dry_run:

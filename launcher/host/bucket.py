@@ -48,6 +48,10 @@ class Bucket(ABC):
     def download(self, key: str, target: Path) -> None:
         """Replace `target` atomically. A missing object raises FileNotFoundError."""
 
+    def size(self, key: str) -> int | None:
+        """That of the object, or None if it does not exist."""
+        return None if (data := self.read(key)) is None else len(data)
+
     def read_range(self, key: str, start: int, size: int) -> bytes:
         """Some bytes of an object, or none if it does not exist."""
         return (self.read(key) or b"")[start : start + size]

@@ -109,6 +109,14 @@ class RestBucket(Bucket):
                 raise
             return None
 
+    def size(self, key: str) -> int | None:
+        try:
+            return int(call(self._object(key), json.load)["size"])
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+
     def write(self, key: str, data: bytes) -> None:
         self._put(key, data)
 

@@ -25,7 +25,7 @@ def env_variables(paths: HostPaths, lock: str, platform: str) -> dict[str, str]:
     env = dict(os.environ)
     env["VIRTUAL_ENV"] = str(paths.envs / lock)
     env["PATH"] = os.pathsep.join([str(paths.envs / lock / "bin"), env["PATH"], str(paths.root / "uv/bin")])
-    env.update(UV_PROJECT_ENVIRONMENT=env["VIRTUAL_ENV"], UV_NO_SYNC="1")  # so that `uv run` makes no second one
+    env["UV_NO_PROJECT"] = "1"  # so that `uv run` takes this environment, and makes no second one
     env["PYTHONUNBUFFERED"] = "1"
     env["PYTHONFAULTHANDLER"] = "1"  # SIGABRT then prints every thread's stack
     # Programs compiled from different paths deadlock in their first CPU collective, and local hosts' homes differ.

@@ -1,4 +1,4 @@
-"""Mounting the bucket with gcsfuse, which makes the checkpoint folder a real folder on a cloud host."""
+"""Mounting buckets with gcsfuse, which makes the checkpoint folder and data real folders on a cloud host."""
 
 from __future__ import annotations
 
@@ -14,6 +14,10 @@ NEWEST_OPTION = "--metadata-cache-negative-ttl-secs"
 OPTIONS = (
     *("-o", "allow_other", "--implicit-dirs", "--file-mode=666", "--dir-mode=777", "--rename-dir-limit=200000"),
     *("--metadata-cache-ttl-secs=0", f"{NEWEST_OPTION}=0"),
+)
+FOR_READING = (
+    *("-o", "allow_other", "-o", "ro", "--implicit-dirs"),
+    *("--file-cache-cache-file-for-range-read", f"{NEWEST_OPTION}=0"),  # the next run's data may be new
 )
 UNIT = "tpu-stacks-checkpoints"
 MOUNT_TIMEOUT = 120.0  # seconds
@@ -51,35 +55,52 @@ def _as_root(*argv: str | Path, timeout: float = 60) -> subprocess.CompletedProc
         return subprocess.CompletedProcess(argv, 1, b"", str(error).encode())
 
 
-def _failure(store: str, said: bytes) -> HostError:
-    reason = " ".join(said.decode(errors="replace").strip().splitlines()[-3:])[-600:].rstrip(".")
-    return HostError(
-        f"{store} could not be mounted as the checkpoint folder: {reason or 'gcsfuse gave no reason'}. "
-        "If your trainer writes to gs:// by itself, set mountBucket to false."
+def mount(store: str) -> None:
+    """Mount the bucket as the checkpoint folder unless it is mounted, or raise."""
+    if not os.path.ismount(folder := folder_of(store)) and (reason := _start(UNIT, folder.name, folder, OPTIONS)):
+        raise HostError(
+            f"{store} could not be mounted as the checkpoint folder: {reason}. "
+            "If your trainer writes to gs:// by itself, set mountBucket to false."
+        )
+
+
+def mount_for_reading(bucket: str, cache: Path) -> Path:
+    """With a cache of the files last read, in a quarter of the free disk. A larger file is read from the bucket."""
+    if not os.path.ismount(folder := folder_of(f"{bucket}+read-only")):
+        (cache := cache / bucket).mkdir(parents=True, exist_ok=True)
+        disk = os.statvfs(cache)
+        caching = f"--cache-dir={cache}", f"--file-cache-max-size-mb={disk.f_bavail * disk.f_frsize // 4 >> 20}"
+        if reason := _start(f"tpu-stacks-data-{bucket}", bucket, folder, (*FOR_READING, *caching)):
+            raise HostError(
+                f"gs://{bucket} could not be mounted for --data: {reason}. "
+                "Check that the base's account tpus-worker-* has roles/storage.objectViewer on it."
+            )
+    return folder
+
+
+def _reason(said: bytes) -> str:
+    return (
+        " ".join(said.decode(errors="replace").strip().splitlines()[-3:])[-600:].rstrip(".") or "gcsfuse gave no reason"
     )
 
 
-def mount(store: str) -> None:
-    """Mount the bucket unless it is mounted, or raise.
+def _start(unit: str, bucket: str, folder: Path, options: tuple[str, ...]) -> str:
+    """Returns why it failed, or nothing.
 
     gcsfuse is a service with no ties to the login or to systemd's shutdown order. So the idle guard does not take it
     for work, and it goes on serving a job that saves while its preempted machine shuts down.
     """
-    folder = folder_of(store)
-    if os.path.ismount(folder):
-        return
     _as_root("umount", "--lazy", folder)  # what a gcsfuse that died has left
-    _as_root("systemctl", "stop", UNIT)
+    _as_root("systemctl", "stop", unit)
     owner = [f"--uid={os.getuid()}", f"--gid={os.getgid()}"]  # only a file's owner may chmod it, as copying does
-    service = ["systemd-run", f"--unit={UNIT}", "--collect", "--property=DefaultDependencies=no"]
-    service += ["--property=OOMScoreAdjust=-900", "gcsfuse", "--foreground", *OPTIONS, *owner, folder.name, str(folder)]
+    service = ["systemd-run", f"--unit={unit}", "--collect", "--property=DefaultDependencies=no"]
+    service += ["--property=OOMScoreAdjust=-900", "gcsfuse", "--foreground", *options, *owner, bucket, str(folder)]
     for step in (["sh", "-c", INSTALL, "sh", NEWEST_OPTION], ["mkdir", "-p", str(folder)], service):
         if (done := _as_root(*step, timeout=INSTALL_TIMEOUT)).returncode:
-            raise _failure(store, done.stderr or done.stdout)
+            return _reason(done.stderr or done.stdout)
     give_up = time.monotonic() + MOUNT_TIMEOUT
     while not os.path.ismount(folder):
-        if time.monotonic() > give_up or _as_root("systemctl", "is-active", UNIT).returncode:
-            raise _failure(
-                store, _as_root("journalctl", "--output=cat", "--lines=20", f"_SYSTEMD_UNIT={UNIT}.service").stdout
-            )
+        if time.monotonic() > give_up or _as_root("systemctl", "is-active", unit).returncode:
+            return _reason(_as_root("journalctl", "--output=cat", "--lines=20", f"_SYSTEMD_UNIT={unit}.service").stdout)
         time.sleep(0.1)
+    return ""

@@ -31,21 +31,17 @@ def prepare(job: Job) -> None:
             install_apt(apt)
         packages.install(job.bucket, job.paths, job.spec["lock"], job.secrets)
         write_json(job.paths.resolved / job.spec["packages"]["key"], job.spec["lock"])
-        _make_folders(job)
     finally:
         mounting.join()
     if failures:
         raise failures[0]
-    if job.spec.get("setup"):
-        from .provision import run_setup
-
-        run_setup(job)
+    _make_folders(job)
     if job.index == 0 and "resume" in job.launch:
         job.backups.update()  # before the job can overwrite what it resumes from
 
 
 def _make_folders(job: Job) -> None:
-    """Fresh code, under what the attempt before had written."""
+    """Fresh code, built and set up, under what the attempt before had written."""
     earlier = job.work.with_name("earlier")
     for folder in (earlier, job.folder):
         code.remove_tree(folder)
@@ -56,8 +52,18 @@ def _make_folders(job: Job) -> None:
             folder.rename(earlier / folder.name)
     code.unpack(job.bucket, job.paths, job.spec["bundle"], job.work)
     packages.install_local(job.paths.envs / job.spec["lock"], job.work, job.site, job.secrets)
-    write_json(job.synced_list, scan.synced_names(job.work))
+    if job.spec.get("data"):
+        from .data import link
+
+        link(job.spec["data"], job.work)
     job.outputs.mkdir()
+    if job.spec.get("setup"):
+        from .provision import run_setup
+
+        run_setup(job)
+    if job.spec.get("setup") or job.site.exists():  # every attempt builds these anew, so they are not saved
+        scan.date_as_synced(job.work)
+    write_json(job.synced_list, scan.synced_names(job.work))
     if job.attempt > 1:
         from .restore import restore
 

@@ -49,6 +49,13 @@ def synced_names(work: Path) -> list[str]:
     return [name for name, _ in _walk(str(work), WORK, [], ())]
 
 
+def date_as_synced(work: Path) -> None:
+    """Make all that is there now count as part of the fresh copy."""
+    for _, entry in _walk(str(work), WORK, [], ()):
+        with suppress(OSError):  # as for a file that a set-up has made with sudo
+            os.utime(entry.path, (BUNDLE_MTIME, BUNDLE_MTIME), follow_symlinks=False)
+
+
 def stamp_of(run_folder: Path, name: str, bucket_folder: str) -> Stamp | None:
     """None for a socket or a pipe. Links to data that lives elsewhere are not followed, except from the outputs."""
     path = f"{run_folder}/{name}"

@@ -106,7 +106,7 @@ def shown(path: str | Path) -> str:
     return str("~" / Path(path).relative_to(Path.home()) if Path(path).is_relative_to(Path.home()) else path)
 
 
-def _absolute(choice: str | None, path: str) -> str:
+def absolute(choice: str | None, path: str) -> str:
     """A relative path starts at the folder in which `exec` runs. A last slash or dot is kept, unlike with pathlib."""
     path = os.path.expanduser(path)  # noqa: PTH111
     return path if path.startswith("/") else f"{workdir.find(choice)['folder']}/{path}"
@@ -121,20 +121,26 @@ def plan_upload(choice: str | None, sources: list[list[Any]], target: str) -> li
     """The `destination` on this host, and its folder as a message shows it."""
     _require_rsync()
     target = f"{target}/" if target in ("~", ".") else target
-    root, names = destination([Source(*source) for source in sources], _absolute(choice, target))
+    root, names = destination([Source(*source) for source in sources], absolute(choice, target))
     return [root, names, shown(root)]
 
 
-def plan_download(choice: str | None, patterns: list[str]) -> dict[str, Any]:
-    """The sources that match, their paths as a message shows them, and the patterns that match nothing."""
-    _require_rsync()
+def matching(choice: str | None, patterns: list[str]) -> tuple[list[str], list[str]]:
+    """The paths that match, and the patterns that match nothing."""
     found, missing = [], []
     for pattern in patterns:
-        path = _absolute(choice, pattern or ".")
+        path = absolute(choice, pattern or ".")
         rest = pattern.removeprefix("~")
         wild = glob.escape(path.removesuffix(rest)) + rest if path.endswith(rest) else path
         matches = [path] if Path(path).exists() else sorted(glob.glob(wild))  # noqa: PTH207
         found += matches
         if not matches:
             missing.append(shown(path))
+    return found, missing
+
+
+def plan_download(choice: str | None, patterns: list[str]) -> dict[str, Any]:
+    """The sources that match, their paths as a message shows them, and the patterns that match nothing."""
+    _require_rsync()
+    found, missing = matching(choice, patterns)
     return {"sources": list(map(describe, found)), "shown": list(map(shown, found)), "missing": missing}

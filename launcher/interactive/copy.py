@@ -1,4 +1,4 @@
-"""`copy`: files and folders to the hosts or from them, with rsync."""
+"""`copy`: files and folders to the hosts or from them, with rsync, and to or from gs://."""
 
 import os
 import shlex
@@ -6,12 +6,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from launcher.bucket import open_bucket
 from launcher.cluster import HostChoice
 from launcher.common.errors import LauncherError, UsageError
 from launcher.common.phrases import files_of_size, named_hosts, shortened
-from launcher.common.progress import OnProgress
+from launcher.common.progress import OnProgress, phase
 from launcher.common.records import Value
-from launcher.host import transfer
+from launcher.host import bucket_copy, transfer
 from launcher.host.errors import HostError
 from launcher.interactive.workdir import (
     LISTING_TIMEOUT,
@@ -22,14 +25,17 @@ from launcher.interactive.workdir import (
     grouped,
     readable,
 )
-from launcher.machines.connect import hosts_of
+from launcher.machines.connect import connect, hosts_of
 from launcher.pulumi.stack import PulumiStack
 from launcher.ssh import openssh, rsync
 from launcher.ssh.link import Link
+from launcher.ssh.stream import ask
+
+BUCKET_TIMEOUT = 24 * 3600.0  # seconds
 
 
 class Copied(Value, frozen=True, kw_only=True):
-    host: int
+    host: int | None  # None for this computer, in a copy to or from gs://
     sources: tuple[str, ...]
     targets: tuple[str, ...]  # where each source now is
     files: int
@@ -46,6 +52,8 @@ class CopyResult(Value, frozen=True, kw_only=True):
         lines = {}
         for each in self.hosts:
             amount = files_of_size(each.files, each.bytes)
+            if each.host is None:
+                return [f"{amount} to {shortened(each.targets, 3)}"]
             lines[each.host] = amount, shortened(each.sources, 3), shortened(each.targets, 3)
         if self.upload:
             return [f"{a} to {named_hosts(hosts)}: {targets}" for (a, _, targets), hosts in grouped(lines).items()]
@@ -81,6 +89,37 @@ def _amounts(sources: list[transfer.Source]) -> dict[str, Any]:
     return {"files": sum(source.files for source in sources), "bytes": sum(source.bytes for source in sources)}
 
 
+def with_bucket(sources: Sequence[str], target: str, dry_run: bool = False) -> CopyResult:
+    """Between this computer and gs://, with the user's own login."""
+    is_upload = is_url(target)
+    try:
+        done = (bucket_copy.store if is_upload else bucket_copy.fetch)(list(sources), target, dry_run, open_bucket)
+    except HostError as error:
+        raise UsageError(f"Nothing was copied: {error}") from error
+    return CopyResult(upload=is_upload, hosts=(msgspec.convert({"host": None, **done}, Copied),))
+
+
+def is_url(path: str) -> bool:
+    return path.startswith("gs://")
+
+
+def _by_hosts(stack: PulumiStack, hosts: HostChoice, function: str, url: str = "", **request: object) -> CopyResult:
+    """Each host talks to the bucket itself. Several that send to a `url` each get a folder there."""
+    cluster = stack.cluster()
+    if not is_url(cluster.store):
+        raise UsageError("Local hosts cannot reach gs://. Copy through a folder on this computer.")
+    chosen = hosts_of(cluster, hosts)
+
+    def copy(link: Link) -> Copied:
+        own = {"url": f"{url.rstrip('/')}/host-{link.index}/" if len(chosen) > 1 else url} if url else {}
+        done = ask(link, f"bucket_copy.{function}", BUCKET_TIMEOUT, **request, **own)
+        return msgspec.convert({"host": link.index, **done}, Copied)
+
+    fleet, _ = connect(cluster, lambda link: link.call("inspect"), hosts=chosen)
+    with fleet, phase("Copying"):
+        return CopyResult(upload=not url, hosts=tuple(fleet.all("Copying", copy, chosen)))
+
+
 def upload(
     stack: PulumiStack,
     sources: Sequence[str | os.PathLike[str]],
@@ -94,6 +133,8 @@ def upload(
     """A relative `target` starts at the folder in which `exec` runs. Nothing is ignored: the sources were named."""
     check_folder(folder)
     paths = [os.fspath(source) for source in sources]
+    if paths and all(map(is_url, paths)):
+        return _by_hosts(stack, hosts, "to_host", choice=folder, urls=paths, target=target, dry_run=dry_run)
     if absent := next((path for path in paths if not os.path.exists(path)), None):  # noqa: PTH110 - Path("") is "."
         raise UsageError(f"{absent} does not exist on this computer. A path on the hosts starts with a colon.")
     if not paths or not all(paths):
@@ -138,6 +179,8 @@ def download(
 ) -> CopyResult:
     """Sources may be patterns. With several hosts, `target` is a folder that gets host-N/ for each."""
     check_folder(folder)
+    if is_url(url := os.fspath(target)):
+        return _by_hosts(stack, hosts, "from_host", url, choice=folder, patterns=list(sources), dry_run=dry_run)
     program, cluster, target = rsync.program(), stack.cluster(), os.fspath(target)
     chosen = hosts_of(cluster, hosts)
     if not target or (len(chosen) > 1 and Path(target).is_file()):

@@ -109,6 +109,16 @@ class RehearseOptions(PackageOptions, total=False):
     """For `rehearse`, `sweep` and `train`."""
 
     name: Annotated[str, Option("NAME", "The run's name. Default: the date and time.")]
+    data: Annotated[
+        Strings,
+        Option(
+            "PATH[=SOURCE]",
+            "Data that the job finds at PATH: uploaded once, or already at gs://.",
+            in_project=True,
+            stored="data",
+            resume_syncs=True,
+        ),
+    ]
     setup: Annotated[
         Strings,
         Option(

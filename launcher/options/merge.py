@@ -149,7 +149,7 @@ def check_from_run(from_run: str | None, options: Options) -> None:
 
 
 def check(options: Options) -> Options:
-    check_passable([*options.words, *options.setup], options.env)
+    check_passable([*options.words, *options.setup, *options.data], options.env)
     for name in options.env:
         if name.startswith("LAUNCHER_"):
             raise UsageError(f"{name} is reserved for the launcher. Choose a name that does not start with LAUNCHER_.")

@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import sys
+import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -49,6 +51,11 @@ def _git(folder: Path, top: Path | None, *words: str, stdin: str = "") -> list[s
     return os.fsdecode(done.stdout).split("\0")
 
 
+def _spelling(path: str) -> str:
+    """On macOS, git's index may spell a file's accents and capitals in another way than the disk does."""
+    return unicodedata.normalize("NFC", path).casefold() if sys.platform == "darwin" else path
+
+
 class View:
     """One folder as git sees it. Paths count from that folder, and a folder's ends in a slash."""
 
@@ -58,8 +65,8 @@ class View:
         if self.top and not listed:  # the repository ignores the whole folder, and the user has asked for it
             self.top = None
             listed = self._listed()
-        self.paths = set(listed)
-        for path in listed:
+        self.paths = set(map(_spelling, listed))
+        for path in list(self.paths):
             while (path := path[: path.rfind("/", 0, -1) + 1]) and path not in self.paths:
                 self.paths.add(path)
 
@@ -68,7 +75,7 @@ class View:
 
     def has(self, path: str) -> bool:
         """Whether it is tracked or not ignored, or holds something that is. A submodule is listed like a file."""
-        return path in self.paths or path.removesuffix("/") in self.paths
+        return (path := _spelling(path)) in self.paths or path.removesuffix("/") in self.paths
 
     def ignored(self, paths: Iterable[str]) -> set[str]:
         """Those that git would leave out, whether or not they exist."""

@@ -52,20 +52,20 @@ def _is_skipped(path: str, own: OwnRules, by_git: set[str]) -> bool:
     return False
 
 
-def warn(tree: Tree, command: Sequence[str]) -> None:
+def warn(tree: Tree, command: Sequence[str], data: Sequence[str] = ()) -> None:
     """Of what the job is likely to miss on the hosts."""
     if tree.private:
         names = shortened(sorted(tree.private), 5)
         log.info("Not synced, as they look private: %s. To send one, put !NAME in %s.", names, OWN_FILE)
     words = {os.path.normpath(word) for text in command for word in (text, *re.split(r"""[\s='"]+""", text)) if word}
     for path in sorted(word for word in words if _is_inside(word) and os.path.exists(tree.root / word)):  # noqa: PTH110
-        if not (path in tree.private or tree.holds(path) or (tree.root / path / "pyvenv.cfg").exists()):
+        is_data = any(f"{path}/".startswith(f"{each}/") or each.startswith(f"{path}/") for each in data)
+        if not (is_data or path in tree.private or tree.holds(path) or (tree.root / path / "pyvenv.cfg").exists()):
             log.warning("The command names %s, which is ignored and so not synced. %s", path, _remedy(path))
     links = [path for path, entry in tree.entries.items() if entry.token.startswith("link ")]
     if outside := [path for path in links if not Path(os.path.realpath(tree.root / path)).is_relative_to(tree.root)]:
         log.warning(
-            "These links lead out of %s, so hosts lack their targets: %s. Move the targets in, or --sync a folder "
-            "that holds both.",
+            "These links lead out of %s, so hosts lack their targets: %s. Send each with --data LINK.",
             tree.root,
             shortened(sorted(outside), 5),
         )
@@ -76,7 +76,7 @@ def _is_inside(path: str) -> bool:
 
 
 def _remedy(path: str) -> str:
-    return f"If the job reads it, put !{path} in {OWN_FILE}."
+    return f"If the job reads it, put !{path} in {OWN_FILE}, or if it is large, add --data {path}."
 
 
 def advice_on_failure(root: Path, log_tail: str) -> str:

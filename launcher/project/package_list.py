@@ -89,7 +89,7 @@ class PackageList:
             return "pyproject.toml"
         if listed := [path for path in entries if path.lower() == "requirements.txt"]:
             return max(listed)
-        if project or self.members:
+        if self.members or (project and ("build-system" in self.settings or "optional-dependencies" in project)):
             return "pyproject.toml"
         if "setup.py" in entries and re.search(r"\b(setuptools|distutils)\b", text_of(self.tree, "setup.py")):
             return "setup.py"

@@ -15,7 +15,7 @@ from launcher.history.events import Packages
 from launcher.options.declared import MAX_SYNC_MB
 from launcher.options.merge import Options
 from launcher.options.pyproject import read_toml
-from launcher.project import left_out, python_version, trainer, version
+from launcher.project import data, left_out, python_version, trainer, version
 from launcher.project.package_list import PROJECT_FILES, PackageList, lists_behind, text_of
 from launcher.project.root import Project
 from launcher.project.tree import Tree, scan
@@ -33,11 +33,15 @@ class Sources:
 def files(project: Project, options: Options) -> tuple[tuple[str, ...], Tree, str | None]:
     """The command, the files to send, and the built-in trainer's folder among them if the command runs it."""
     limit = (options.max_sync_mb or MAX_SYNC_MB) * 1e6
-    tree = scan(options.sync or project.root, limit)
+    root = options.sync or project.root
+    data_paths = [each.path for each in data.named(options.data, root.resolve())]
+    tree = scan(root, limit, without=data_paths)
+    if link := next((each for path in data_paths for each in tree.entries if path.startswith(f"{each}/")), None):
+        raise UsageError(f"--data names a path below {link}, which is a link or a file. Give it {link} itself.")
     command = options.words or ("python", "-m", trainer.default_module(project, tree.root))
     trainer_folder = trainer.add_to(tree, project, command, limit)
     version.add_to(tree)
-    left_out.warn(tree, [*options.words, *options.setup])
+    left_out.warn(tree, [*options.words, *options.setup], data_paths)
     return command, tree, trainer_folder
 
 

@@ -5,6 +5,7 @@ import heapq
 import os
 import stat
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,13 +53,13 @@ def cache_file(kind: str, *identity: object) -> Path:
     return cache(kind, hashlib.sha256(repr(identity).encode()).hexdigest()[:24])
 
 
-def scan(root: Path, most_bytes: float, inherit_rules: bool = True) -> Tree:
-    """`inherit_rules` lets a repository that holds `root` have its say."""
+def scan(root: Path, most_bytes: float, inherit_rules: bool = True, without: Collection[str] = ()) -> Tree:
+    """`inherit_rules` lets a repository that holds `root` have its say. The paths in `without` are left out."""
     if not root.is_dir():
         raise UsageError(f"{root} is not a folder. Give the project's folder to --sync.")
-    walk = _Walk(root.resolve())
-    is_in_repository = inherit_rules and git.top_of(walk.tree.root.parent)
-    walk.visit(str(walk.tree.root), "", git.View(walk.tree.root) if is_in_repository else None, 0, False)
+    walk = _Walk(root.resolve(), without)
+    is_below_top = inherit_rules and git.top_of(walk.tree.root) not in (None, walk.tree.root)
+    walk.visit(str(walk.tree.root), "", git.View(walk.tree.root) if is_below_top else None, 0, False)
     total = sum(status.st_size for _, status in walk.files.values())
     if total > most_bytes:
         raise walk.too_large(f"{units.size(total)}, and the limit is {units.size(most_bytes)} (--max-sync-mb)")
@@ -67,7 +68,8 @@ def scan(root: Path, most_bytes: float, inherit_rules: bool = True) -> Tree:
 
 
 class _Walk:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, without: Collection[str]) -> None:
+        self.without = without
         self.tree, self.own, self.launcher_home = Tree(root), ignore.OwnRules(root), str(home())
         self.files: dict[str, tuple[str, os.stat_result]] = {}
 
@@ -87,7 +89,7 @@ class _Walk:
         for name, child in children.items():
             is_folder = child.is_dir(follow_symlinks=False)
             path = prefix + name + "/" * is_folder
-            if name in ignore.NEVER_USEFUL or child.path == self.launcher_home:
+            if name in ignore.NEVER_USEFUL or child.path == self.launcher_home or prefix + name in self.without:
                 continue
             skipped = self.own.ignores(path)
             if skipped is None:
@@ -122,7 +124,7 @@ class _Walk:
         return UsageError(
             f"{self.tree.root} holds {how}. Its largest files:\n"
             + "".join(f"  {units.size(size):>9}  {path}\n" for size, path in largest)
-            + f"List what the job does not need in {ignore.OWN_FILE}, and read data from the bucket."
+            + f"Send data with --data PATH, and list what the job does not need in {ignore.OWN_FILE}."
         )
 
     def digest_files(self) -> None:

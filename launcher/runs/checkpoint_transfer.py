@@ -4,8 +4,7 @@ import json
 import os
 import shutil
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from launcher.bucket import open_bucket
 from launcher.bucket.base import Bucket
 from launcher.common.errors import LauncherError, UsageError
 from launcher.common.naming import check_name
+from launcher.common.parallel import in_parallel
 from launcher.common.phrases import files_of_size, shortened
 from launcher.common.progress import OnProgress, log
 from launcher.common.records import Value
@@ -34,7 +34,6 @@ from launcher.runs.session import find_run
 UPLOADING = ".tpus-upload"  # in a step's folder while an upload of ours is unfinished
 WRITTEN_LAST = (ORBAX, TRAINER_STATE, RANDOM_STATES, TORCH_METADATA, KERAS_METADATA)
 LARGEST_STEP = 10**15 - 1
-THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -120,20 +119,6 @@ def latest(saves: CheckpointFolder) -> Saved | None:
     complete, torn = finding.latest(saves.bucket, saves.run)
     _warn_of(torn)
     return _described(saves, complete) if complete else None
-
-
-def _in_parallel[T](work: Callable[[T], object], sizes: dict[T, int], on_progress: OnProgress | None) -> None:
-    done, total, pool = 0, sum(sizes.values()), ThreadPoolExecutor(THREADS)
-    try:
-        futures = {pool.submit(work, each): size for each, size in sizes.items()}
-        while futures:
-            for future in wait(futures, timeout=0.25, return_when=FIRST_EXCEPTION).done:
-                future.result()
-                done += futures.pop(future)
-            if on_progress:
-                on_progress(done, total)
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _amount(sizes: Iterable[int]) -> str:
@@ -229,7 +214,7 @@ def upload(plan: Upload, on_progress: OnProgress | None = None) -> Saved:
         if item.key.removeprefix(key) not in (*plan.files, UPLOADING):
             bucket.delete(item.key)
     data = {name: size for name, size in plan.files.items() if name not in markers}
-    _in_parallel(lambda name: bucket.upload(key + name, plan.source / name), data, on_progress)
+    in_parallel(lambda name: bucket.upload(key + name, plan.source / name), data, on_progress)
     arrived = {item.key.removeprefix(key): item.size for item in bucket.items(key)}
     if arrived != {**data, UPLOADING: 0}:
         raise LauncherError(f"{plan.source} or {bucket.locate(key)} changed during the upload. Upload it again.")
@@ -285,7 +270,7 @@ def download(plan: Download, on_progress: OnProgress | None = None) -> Path:
     try:
         with suppress(FileNotFoundError):
             sizes, copy = {item.key: item.size for item in plan.items}, draft / plan.target.name
-            _in_parallel(lambda each: bucket.download(each, copy / each.removeprefix(key)), sizes, on_progress)
+            in_parallel(lambda each: bucket.download(each, copy / each.removeprefix(key)), sizes, on_progress)
             if _items(plan.saves, plan.checkpoint) == plan.items:
                 return copy.rename(plan.target)
         raise LauncherError(

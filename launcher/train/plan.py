@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from launcher.bucket import open_bucket
 from launcher.cluster import Cluster
@@ -20,13 +21,21 @@ from launcher.host.text import pack
 from launcher.machines import traits_of
 from launcher.options.command import check_command
 from launcher.options.merge import Options, check, inherited, with_defaults
-from launcher.project import bundle, sources
+from launcher.project import bundle, data, sources
 from launcher.project.sources import Sources
 from launcher.pulumi.stack import PulumiStack
 from launcher.runs import notify
 from launcher.runs.session import Session
 
 SETTLE_TIMEOUT = 30.0  # seconds to wait for the verdict of a job that has just ended
+
+
+class Uploaded(NamedTuple):
+    """What is already in the bucket."""
+
+    code: Bundle
+    commit: str
+    data: tuple[str, ...]  # as in a Spec
 
 
 @dataclass(frozen=True)
@@ -40,12 +49,16 @@ class LaunchPlan:
     sources: Sources | None  # None where a resumed run keeps its code
     earlier: Spec | None
     cluster: Cluster | None  # None where the machines are yet to come, or may change before the start
-    uploaded: tuple[Bundle, str] | None = None  # the code, already in the bucket, and its commit
+    uploaded: Uploaded | None = None
     detach: bool = False  # the command is not going to stay with the run
 
     @property
     def is_queued(self) -> bool:
         return _is_queued(self.options)
+
+    @property
+    def datasets(self) -> list[data.Dataset]:
+        return data.named(self.options.data, (self.options.sync or self.stack.project.root).resolve())
 
     @property
     def policy(self) -> Policy:
@@ -85,8 +98,12 @@ def plan(stack: PulumiStack, given: Options, detach: bool = False) -> LaunchPlan
     run = options.resume or options.name or time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex()
     command = gathered.command if gathered else options.words
     check_command(command, options.resume_arg)
-    kept = (earlier.bundle, earlier.commit) if earlier and not gathered else None
-    return LaunchPlan(stack, options, run, command, gathered, earlier, cluster, kept, detach or options.queue)
+    kept = Uploaded(earlier.bundle, earlier.commit, earlier.data) if earlier and not gathered else None
+    planned = LaunchPlan(stack, options, run, command, gathered, earlier, cluster, kept, detach or options.queue)
+    if options.data:
+        can_mount = cluster.mount_bucket if cluster else getattr(stack.config(), "mount_bucket", None) is not False
+        data.check(planned.datasets, bucket.url, can_mount or not bucket.url.startswith("gs://"))
+    return planned
 
 
 def advice_on(other_run: str) -> str:
@@ -128,7 +145,7 @@ def spec_of(plan: LaunchPlan, cluster: Cluster, since: float, budget: Budget | N
     """Once the code is uploaded."""
     options, earlier = plan.options, plan.earlier
     assert plan.uploaded
-    (code, commit), wanted = plan.uploaded, plan.packages(traits_of(cluster).platform)
+    (code, commit, datasets), wanted = plan.uploaded, plan.packages(traits_of(cluster).platform)
     return Spec(
         run=plan.run,
         id=earlier.id if earlier else os.urandom(8).hex(),
@@ -140,6 +157,7 @@ def spec_of(plan: LaunchPlan, cluster: Cluster, since: float, budget: Budget | N
         lock=earlier.lock if earlier and earlier.packages == wanted else "",
         env={name: pack(value) for name, value in options.env.items()},
         secrets=dict.fromkeys(options.secrets, ""),
+        data=datasets,
         setup=options.setup,
         resume_arg=options.resume_arg,
         policy=plan.policy,
@@ -163,12 +181,14 @@ def budget_for(usd: float | None, cluster: Cluster) -> Budget | None:
 
 
 def upload_code(plan: LaunchPlan) -> LaunchPlan:
-    """Put the code in the bucket, unless it is there. Runs made from the plan later all get the same."""
+    """Put the code and data in the bucket, unless they are there. Runs made from the plan later all get the same."""
     if plan.uploaded or not plan.sources:
         return plan
-    with phase(f"Syncing {counted(len(plan.sources.tree.entries), 'file')}"):
-        code = bundle.upload(open_bucket(plan.stack.bucket_url()), plan.sources.tree)
-    return replace(plan, uploaded=(code, _git_commit(plan.sources.tree.root)))
+    bucket, tree = open_bucket(plan.stack.bucket_url()), plan.sources.tree
+    with phase(f"Syncing {counted(len(tree.entries), 'file')}"):
+        code = bundle.upload(bucket, tree)
+    datasets = tuple(data.upload(bucket, each) for each in plan.datasets)
+    return replace(plan, uploaded=Uploaded(code, _git_commit(tree.root), datasets))
 
 
 def name_taken(journal: Journal) -> UsageError:

@@ -83,6 +83,8 @@ class _Start:
             yield Step(f"sync {files_of_size(len(tree.entries), tree.size)} from {tree.root}", self._sync)
         else:
             yield Step(f"take the code and packages that run {run} had", self._sync)
+        for each in plan.datasets if options.data and not self.plan.uploaded else ():  # only in a dry run
+            yield Step(f"give the job {each.source} as {each.path}, uploading what the bucket lacks of it")
         budget = f", with a budget of {units.dollars(options.max_cost)}" if options.max_cost else ""
         if plan.is_queued:
             wait = max(0, options.start_at - time.time()) if options.start_at else 0  # by the clock that the user sees

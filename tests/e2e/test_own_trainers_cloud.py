@@ -9,6 +9,7 @@ import pytest
 from tests.standins import mounts
 from tests.standins.cloud import Cloud
 from tests.support.jobs import finish
+from tests.support.projects import write
 from tests.support.rig import Rig, wait_for
 from tests.support.trainers import ONE_FILE, WITH_PATHLIB, Gates, unbroken_weight
 
@@ -161,3 +162,30 @@ def test_a_quiet_job_that_computes_is_left_alone(hurried):
     _, rig = hurried
     spin = "import time\nwhile time.process_time() < 14: pass"
     assert rig.json("train", "-s", "v4-8", "--down", "--", "python", "-c", spin)["attempts"] == 1
+
+
+def test_data_is_mounted_for_reading_on_every_host_of_every_attempt(world, tmp_path):
+    cloud, rig = world
+    store = rig.cluster("pod").store
+    write(tmp_path, {"project/data/a.txt": "uploaded ", "shards/0/b.txt": "stored"})
+    rig.tpus("copy", tmp_path / "shards", f"{store}/mine/")
+    line = "cat data/a.txt more/0/b.txt && ! touch data/new && { test $LAUNCHER_ATTEMPT = 2 || sleep 600; }"
+    train = ["train", "-s", "pod", "--sync", tmp_path / "project", "--data", "data", "--host", "1", "--data"]
+    absent = rig.tpus(*train, f"more={store}/mine/shard", "--", line, check=False)
+    assert (absent.returncode, "finds nothing" in absent.stderr) == (2, True)
+    running = rig.popen("tpus", *train, f"more={store}/mine/shards", "--name", "fed", "--", line)
+    wait_for(lambda: b"stored" in stored(cloud, "runs/fed/attempts/1/logs/host-1/000000.log"), 120)
+    cloud.preempt("pod")
+    code, output = finish(running)
+    assert (code, output.count("uploaded stored"), output.count("Read-only file system")) == (0, 2, 2), output
+
+
+def test_copy_goes_between_the_bucket_and_the_hosts(world, tmp_path):
+    rig, place = world[1], f"{world[1].cluster('pod').store}/copies"
+    rig.tpus("copy", write(tmp_path / "in", {"a b/c.txt": "x", "d.txt": "y"}), place)
+    rig.tpus("copy", "-s", "pod", f"{place}/a b", f"{place}/d.txt", ":~/got/")
+    rig.tpus("copy", "-s", "pod", ":~/got/*", f"{place}/back")
+    rig.tpus("copy", f"{place}/back", tmp_path / "out")
+    found = {str(path.relative_to(tmp_path / "out")): path.read_text() for path in tmp_path.glob("out/**/*.txt")}
+    assert found == {f"host-{n}/{name}": text for n in (0, 1) for name, text in (("a b/c.txt", "x"), ("d.txt", "y"))}
+    assert "nothing at" in rig.tpus("copy", "-s", "pod", f"{place}/absent", ":", check=False).stderr

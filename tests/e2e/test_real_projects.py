@@ -131,19 +131,34 @@ def test_a_package_that_fails_to_build_is_named_with_its_cause(rig, tmp_path):
 
 def test_a_host_is_set_up_once_and_so_is_its_replacement(rig, tmp_path):
     project, notes, gate = write(tmp_path / "project", {"a": ""}), tmp_path / "notes", tmp_path / "gate"
-    options = "--setup", f"echo $WORD >> '{notes}'", "--setup", "echo built > kernel.so", "--env", "WORD=w"
+    options = "--setup", f"echo $WORD >> '{notes}'", "--setup", "mkdir lib && echo built > lib/a", "--env", "WORD=w"
     for _ in range(2):
-        assert train(rig, project, "cat kernel.so", *options).stdout == "built\n"
+        assert train(rig, project, "cat lib/a", *options).stdout == "built\n"
     assert notes.read_text() == "w\n"
-    train(rig, project, f"until [ -e '{gate}' ]; do sleep 0.1; done", *options, "--name", "again", "--detach")
+    train(
+        rig, project, f"touch note; until [ -e '{gate}' ]; do sleep 0.1; done", *options, "--name", "again", "--detach"
+    )
+    wait_for(lambda: list(rig.bucket.glob("runs/again/attempts/1/snapshots/*")))
     rig.tpus("preempt", "-s", "local")
     wait_for(lambda: notes.read_text() == "w\nw\n")
     gate.touch()
     rig.tpus("wait", "again")
+    assert rig.tpus("collect", "again", "*").stdout == "collected/again/note\n"
 
     failed = train(rig, project, f"touch '{tmp_path}/started'", "--setup", "echo no luck; exit 4", check=False)
     assert (failed.returncode, "exit code 4" in failed.stderr, "no luck" in failed.stderr) == (1, True, True)
     assert not (tmp_path / "started").exists()
+
+
+def test_data_stays_out_of_the_code_and_a_resumed_run_gets_the_data_that_it_had(rig, tmp_path):
+    write(tmp_path, {"in/data/a.txt": "first", "in/data/big.bin": "x" * 2_000_000, "vocab.txt": "words"})
+    options = "--data", "./in/data/", "--data", "vocab.txt", "--max-sync-mb", "1", "--name", "fed"
+    done = train(rig, tmp_path, "cat in/data/a.txt vocab.txt; exit 3", *options, check=False)
+    assert (done.stdout, "Warning" in done.stderr) == ("firstwords\n", False)
+    write(tmp_path, {"in/data/a.txt": "second"})
+    assert rig.tpus("train", "--resume", "fed", check=False).stdout == "firstwords\n"
+    assert rig.tpus("collect", "fed", "*.txt", check=False).stdout == ""
+    assert train(rig, tmp_path, "cat in/data/a.txt", "--resume", "fed", "--data", "in/data").stdout == "second\n"
 
 
 def test_a_crash_is_explained_by_what_caused_it(rig):

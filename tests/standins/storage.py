@@ -152,7 +152,7 @@ class Storage:
             raise Refusal(416, "The requested range cannot be satisfied.")
         return Reply(blob.data[first : last + 1], 206, headers | {"Content-Range": f"bytes {first}-{last}/{size}"})
 
-    @route("GET", r"/([^/]+)/((?:runs|scratch|cache)(?:/|%2F).+)")
+    @route("GET", r"/([^/]+)/((?:runs|scratch|cache|data|mine)(?:/|%2F).+)")
     def read(self, request, bucket, key):
         """The XML API's form, which gcsfuse uses."""
         request.query["alt"] = "media"

@@ -5,7 +5,8 @@ import subprocess
 import pytest
 
 from launcher.common.errors import UsageError
-from launcher.host import shell, stalls
+from launcher.host import provision, shell, stalls
+from launcher.host.errors import HostError
 from launcher.options.command import check_command
 
 MINUTE, HOUR = 60, 3600
@@ -126,3 +127,19 @@ def test_what_is_a_stall(hosts, timeout, stalled):
 def test_a_line_that_repeats_is_no_progress(line, is_progress):
     output = stalls.Output()
     assert [output.is_new(f"{line.format(n=n)}\n".encode()) for n in (1, 2, 3)] == [True, is_progress, is_progress]
+
+
+def test_only_missing_system_packages_are_installed_and_local_hosts_install_none(tmp_path, monkeypatch):
+    programs = {"dpkg-query": 'for last; do :; done; [ "$last" = git ] && echo installed 2.39'}
+    programs["sudo"] = f"shift 5; echo \"$@\" > '{tmp_path}/asked'"
+    for name, text in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("LAUNCHER_LOCAL", "1")
+    with pytest.raises(HostError, match=r"Run: sudo apt install ffmpeg$"):
+        provision.install_apt(["git", "ffmpeg"])
+    assert not (tmp_path / "asked").exists()
+    monkeypatch.setenv("LAUNCHER_LOCAL", "")
+    provision.install_apt(["git=2.39", "ffmpeg", "git=3"])
+    assert (tmp_path / "asked").read_text() == "ffmpeg git=3\n"

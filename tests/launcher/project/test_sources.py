@@ -23,6 +23,7 @@ def packages(root, files=None, command=("python", "a.py"), **options):
         ({"uv.lock": "", "pyproject.toml": PYPROJECT, "requirements.txt": ""}, "uv.lock"),
         ({"pyproject.toml": PYPROJECT, "requirements.txt": ""}, "pyproject.toml"),
         ({"pyproject.toml": "[tool.ruff]", "Requirements.txt": ""}, "Requirements.txt"),
+        ({"pyproject.toml": '[project]\nname = "mine"'}, ""),
         ({}, ""),
     ],
 )
