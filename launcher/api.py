@@ -32,7 +32,18 @@ from launcher.options.merge import check_from_run, from_keywords
 from launcher.options.values import path, seconds, strings, typed
 from launcher.project.root import Project
 from launcher.pulumi.stack import PulumiStack
-from launcher.runs import cancel, checkpoint_transfer, collect, costs, follow, health, logs, report
+from launcher.runs import (
+    cancel,
+    checkpoint_transfer,
+    collect,
+    comparison,
+    comparison_page,
+    costs,
+    follow,
+    health,
+    logs,
+    report,
+)
 from launcher.runs.checkpoint_transfer import CheckpointFolder, Saved
 from launcher.runs.follow import Result
 from launcher.runs.health import Health
@@ -45,6 +56,8 @@ from launcher.stacks.change import preempt_hosts, scale_stack, start_machines, s
 from launcher.stacks.down import take_down
 from launcher.stacks.status import StackStatus, status
 from launcher.stacks.up import up_base_or_compute
+from launcher.storage import clean, usage
+from launcher.storage import plan as clean_plan
 from launcher.train import lifetime
 from launcher.train import plan as launch_plan
 
@@ -181,6 +194,35 @@ class Stack:
 
     def cost(self, since: Time | None = None) -> CostReport:
         return costs.cost(self._project, self._stack.reference, _past_time(since))
+
+    def storage(self) -> usage.StorageReport:
+        """What the stack's bucket holds and costs, by run. It lists every object."""
+        return usage.storage(self._project, self._stack.reference)
+
+    def clean(
+        self,
+        *runs: str,
+        older_than: Duration | None = None,
+        rehearsals: bool = False,
+        keep_checkpoints: int | None = None,
+        everything: bool = False,
+        min_age: Duration = clean_plan.MIN_AGE,
+        dry_run: bool = False,
+    ) -> clean.CleanResult:
+        """Remove the chosen runs or their older checkpoints, and what nothing refers to. It does not ask.
+
+        `everything` is the command's --all. With `dry_run` it only returns what would go.
+        """
+        choice = clean_plan.Choice(
+            runs=strings("runs", runs),
+            older_than=None if older_than is None else seconds("older_than", older_than),
+            rehearsals=typed("rehearsals", rehearsals, bool),
+            keep_checkpoints=typed("keep_checkpoints", keep_checkpoints, int | None),
+            everything=typed("everything", everything, bool),
+            min_age=seconds("min_age", min_age),
+        )
+        planned = clean_plan.plan(self._project, self._stack.reference, choice)
+        return clean.preview(planned) if typed("dry_run", dry_run, bool) else clean.clean(planned)
 
     def sweep(
         self,
@@ -353,6 +395,14 @@ class Run:
             found = report.report(self._project, session.bucket, session.history)
         if html is not None:
             report.write_page(found, path("html", html))
+        return found
+
+    def compare(self, *others: "Run | str", html: StrPath | None = None) -> comparison.Comparison:
+        """What differs from the other runs, beside the results. With `html`, also a page with their loss curves."""
+        names = strings("others", [each.name if isinstance(each, Run) else each for each in others])
+        found = comparison.compare(self._project, self._stack, [self.name, *names])
+        if html is not None:
+            comparison_page.write(found, path("html", html))
         return found
 
     def _checkpoint_folder(self, new: bool = False) -> CheckpointFolder:

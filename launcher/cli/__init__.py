@@ -34,10 +34,11 @@ SECTIONS = {
         "health": ("reports", "Show each host's step, loss, speed, disk and memory."),
     },
     "Results and costs": {
-        "runs": ("reports", "List runs, or show one in detail."),
+        "runs": ("reports", "List runs, show one in detail, or compare several."),
         "collect": ("runs", "Fetch a run's output files."),
         "checkpoints": ("checkpoints", "List a run's checkpoints, and move one in or out."),
         "cost": ("reports", "Estimate what has been spent."),
+        "clean": ("storage", "Remove old runs, checkpoints and unused files from the bucket."),
     },
     "Manage machines": {
         "plan": ("prepare", "Preview what `up` would change, and the cost per hour."),

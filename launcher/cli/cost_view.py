@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from launcher.cli.output import print_table, printable
-from launcher.common.units import duration, instant, per_hour
+from launcher.common.units import dollars, duration, instant, per_hour, size
 from launcher.cost import wording
 from launcher.cost.types import ACTIVITIES, AttemptCost, Bill, CostReport, RunCost, StackCost, TimeSplit
+from launcher.storage.usage import Held, StorageReport
 
 LATEST = 20  # runs in the default table
 ROW_COLUMNS = ("stack", "run", "attempt", "state", "start", "end")
@@ -33,6 +34,38 @@ def print_report(report: CostReport, by: str | None) -> None:
     print(", ".join(filter(None, [f"Total{since}: {wording.amount(report.total)}", wording.saving(report.total)])))
     for line in wording.caveats(report):
         print(printable(line))
+    print("See what the bucket holds and costs with: tpus cost --storage")
+
+
+def print_storage(report: StorageReport, every_run: bool) -> None:
+    if not report.rows:
+        return print("Nothing is stored.")
+    for bucket in dict.fromkeys(row.bucket for row in report.rows):
+        held = [row for row in report.rows if row.bucket == bucket]
+        runs = [row for row in held if row.run]
+        shown = runs if every_run else runs[:LATEST]
+        rows = [_storage_row(row.run or "", row.stack, [row]) for row in shown]
+        if smaller := runs[len(shown) :]:
+            rows.append(_storage_row(f"({len(smaller):,} more; see --by run)", None, smaller))
+        rows += [_storage_row(f"({row.kind})", None, [row]) for row in held if not row.run]
+        print(printable(f"In {bucket}:"))
+        print_table(("RUN", "STACK", "FILES", "CHECKPOINTS", "SIZE", "PER MONTH"), rows)
+        print()
+    print(f"Total: {size(report.bytes)}, {dollars(report.usd_per_month)} a month. Free space with: tpus clean --help")
+    if report.usd_per_month:
+        print(f"An estimate at ${report.usd_per_gib_month:.3f} per GiB, the list price in us-central1.")
+
+
+def _storage_row(name: str, stack: str | None, held: list[Held]) -> tuple[object, ...]:
+    files, checkpoints = sum(row.files for row in held), sum(row.checkpoint_bytes for row in held)
+    amounts = size(sum(row.bytes for row in held)), dollars(sum(row.usd_per_month for row in held))
+    return name, stack, f"{files:,}", size(checkpoints) if checkpoints else None, *amounts
+
+
+def print_storage_csv(report: StorageReport) -> None:
+    writer, columns = csv.writer(sys.stdout, lineterminator="\n"), Held.__struct_fields__
+    writer.writerow(columns)
+    writer.writerows([_csv_cell(getattr(row, column)) for column in columns] for row in report.rows)
 
 
 def _billing_state(stack: StackCost) -> str:
@@ -68,10 +101,11 @@ def _print_runs(runs: tuple[RunCost, ...], by: str | None) -> None:
 
     rows = []
     for run in runs:
+        name = f"{run.run} (removed)" if run.removed else run.run
         if by != "run":
-            rows += [row(run.run, each.attempt, each) for each in run.attempts]
+            rows += [row(name, each.attempt, each) for each in run.attempts]
         if by == "run" or (by is None and len(run.attempts) > 1):
-            rows.append(row(run.run, "all", run))
+            rows.append(row(name, "all", run))
     print_table(("RUN", "ATTEMPT", "STACK", "STATE", *map(str.upper, ACTIVITIES), "GOODPUT", "COST"), rows)
     print()
 

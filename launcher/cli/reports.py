@@ -24,30 +24,36 @@ class Level(StrEnum):
 
 
 def runs(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Show this run's attempts.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="Show one run's attempts, or compare several runs.")
+    ] = None,
     stack: AnyStack = None,
     since: Since = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a report on the run, or the latest.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page. Default: on the latest run.")] = None,
+    rehearsals: Annotated[bool, typer.Option("--rehearsals", help="Also list the runs of rehearsals.")] = False,
     as_json: Json = False,
 ) -> None:
-    """List runs with their verdict, duration, cost and commit, or show the timeline of one.
+    """List runs with their verdict, cost, last step and loss; show the timeline of one; or compare several.
 
     \b
     Examples:
       tpus runs --since 7d
       tpus runs my-run --html report.html
+      tpus runs baseline higher-lr --html both.html
     """
     from launcher.cli import runs_view
     from launcher.runs import report
 
-    if name is None and html is None:
-        found = report.runs(open_project(for_runs=True), stack, since)
+    if not names and html is None:
+        found = report.runs(open_project(for_runs=True), stack, since, rehearsals)
         if as_json:
             return print_json(found)
         return runs_view.print_runs(found) if found else note("No runs. Start one with: tpus train")
     if since is not None:
         raise UsageError("--since chooses among all runs. Leave it out to see one.")
-    with open_run(stack, name) as session:
+    if names and len(names) > 1:
+        return _compare(names, stack, html, as_json)
+    with open_run(stack, names[0] if names else None) as session:
         run = report.report(open_project(for_runs=True), session.bucket, session.history)
     if html:
         report.write_page(run, html)
@@ -56,6 +62,20 @@ def runs(
         print_json(run)
     elif not html:
         runs_view.print_run(run)
+
+
+def _compare(names: list[str], stack: str | None, html: Path | None, as_json: bool) -> None:
+    from launcher.cli import runs_view
+    from launcher.runs import comparison, comparison_page
+
+    found = comparison.compare(open_project(for_runs=True), stack, names)
+    if html:
+        comparison_page.write(found, html)
+        note(f"Wrote the comparison of {len(found.runs)} runs to {html}.")
+    if as_json:
+        print_json(found)
+    elif not html:
+        runs_view.print_comparison(found)
 
 
 def health(
@@ -95,6 +115,7 @@ def cost(
     stack: AnyStack = None,
     since: Since = None,
     by: Annotated[Level | None, typer.Option(help="One row for each. Default: an overview.")] = None,
+    storage: Annotated[bool, typer.Option("--storage", help="What the bucket holds and costs, by run.")] = False,
     as_json: Json = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, by default a row per attempt.")] = False,
 ) -> None:
@@ -106,12 +127,17 @@ def cost(
     Examples:
       tpus cost
       tpus cost -s v4-32 --since 7d --by run --csv
+      tpus cost --storage
     """
     from launcher.cli import cost_view
     from launcher.runs import costs
 
     if as_json and as_csv:
         raise UsageError("Choose one of --json and --csv.")
+    if storage:
+        if since is not None or by not in (None, Level.RUN):
+            raise UsageError("--storage shows what the bucket holds now, by run. Leave --since and --by out.")
+        return _storage(name, stack, by is not None, as_json, as_csv)
     if name and by == Level.STACK:
         raise UsageError("A run's cost goes by run or by attempt. Leave the name out for --by stack.")
     if name:
@@ -124,3 +150,17 @@ def cost(
     for line in report.notes:
         note(f"Warning: {line}")
     return print_json(report) if as_json else cost_view.print_csv(report, by)
+
+
+def _storage(name: str | None, stack: str | None, every_run: bool, as_json: bool, as_csv: bool) -> None:
+    from launcher.cli import cost_view
+    from launcher.storage import usage
+
+    if name:
+        with open_run(stack, name) as session:
+            report = usage.storage_of_run(session.bucket, session.name, session.history.spec.cluster.stack)
+    else:
+        report = usage.storage(open_project(for_runs=True), stack)
+    if as_json:
+        return print_json(report)
+    return cost_view.print_storage_csv(report) if as_csv else cost_view.print_storage(report, every_run)

@@ -4,12 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
+from launcher.common.phrases import command_line
 from launcher.cost import spans as billing
 from launcher.cost.records import LedgerEntry
 from launcher.cost.spans import Span
 from launcher.cost.timeline import Curves, Period, ends_of, periods
 from launcher.cost.types import ACTIVITIES, AttemptCost, Bill, CostReport, LeaseCost, RunCost, StackCost, TimeSplit
+from launcher.history.rehearsals import is_rehearsal
 from launcher.history.state import History
+from launcher.host.text import unpack
 
 Leases = Mapping[str, Sequence[LedgerEntry]]  # each lease's entries in time order, by its id
 
@@ -108,6 +113,7 @@ def run_cost(
         spans = billed.get(period.spec.cluster.lease.id, ())
         attempts.append(_attempt_cost(period, spans or _unmetered(period), curves, since, history.state))
     finished = history.submission.finished
+    last = next((each for each in reversed(attempts) if each.step is not None), None)
     return RunCost(
         **_fields(added(attempts)),
         run=history.spec.run,
@@ -120,6 +126,10 @@ def run_cost(
         time=_added_time([attempt.time for attempt in attempts]),
         attempts=tuple(attempts),
         preemptions=history.preemptions,
+        command=command_line([unpack(word).encode(errors="replace").decode() for word in history.spec.command]),
+        step=last.step if last else None,
+        loss=last.loss if last else None,
+        rehearsal=is_rehearsal(history.spec),
     )
 
 
@@ -145,16 +155,18 @@ def report(
     now: float,
     since: float | None = None,
     owner: str | None = None,
+    removed: Sequence[History] = (),
 ) -> CostReport:
     """The leases and runs that reach past `since`, of one stack's `owner` or of all. `curves` are by run id."""
     floor = since or 0
     billed = {lease: billing.spans(entries, now) for lease, entries in leases.items()}
     runs, taken = [], defaultdict(list)
-    for history in histories:
+    gone = set(removed)
+    for history in sorted([*removed, *histories], key=lambda history: history.submission.opened.at):
         steps = curves.get(history.spec.id, {})
         parts = periods(history, billed, steps, now)
         if parts := [period for period in parts if period.end >= floor and owner in (None, period.spec.cluster.owner)]:
-            runs.append(run_cost(history, parts, billed, steps, floor))
+            runs.append(replace(run_cost(history, parts, billed, steps, floor), removed=history in gone))
         for period in parts:
             taken[period.spec.cluster.lease.id].append(period)
     by_stack = defaultdict(list)

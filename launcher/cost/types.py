@@ -87,6 +87,11 @@ class RunCost(Bill, frozen=True, kw_only=True):
     time: TimeSplit
     attempts: tuple[AttemptCost, ...]
     preemptions: int = 0
+    command: str = ""
+    step: int | None = None  # the last that the job reported, and its loss
+    loss: str | None = None
+    rehearsal: bool = False
+    removed: bool = False  # by `clean`, so that only its cost is left
 
 
 class CostReport(Value, frozen=True, kw_only=True):
@@ -110,7 +115,6 @@ class Moment(Value, frozen=True, kw_only=True):
 
 
 class RunReport(RunCost, frozen=True, kw_only=True):
-    command: str
     events: tuple[Moment, ...]
     segments: tuple[Segment, ...]
     curves: dict[int, tuple[Point, ...]]  # by attempt

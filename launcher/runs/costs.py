@@ -8,7 +8,7 @@ from launcher.bucket import open_bucket
 from launcher.bucket.base import Bucket
 from launcher.common import clock
 from launcher.common.errors import StackNotUp, UsageError
-from launcher.cost import ledger, watcher_time
+from launcher.cost import ledger, removed_runs, watcher_time
 from launcher.cost import report as pricing
 from launcher.cost.records import LedgerEntry
 from launcher.cost.timeline import Curves
@@ -22,7 +22,7 @@ from launcher.runs import cost_audit
 
 def cost(project: Project, stack: str | None = None, since: float | None = None) -> CostReport:
     """One stack, or every stack in every bucket that the project has used."""
-    buckets, name, owner = _scope(project, stack)
+    buckets, name, owner = scope(project, stack)
     times = [each for bucket in buckets for each in watcher_time.read(bucket, owner)]
     return replace(
         cost_and_runs(project, buckets, name, owner, since)[0],
@@ -39,8 +39,11 @@ def cost_and_runs(
     runs: list[tuple[Bucket, History]] = []
     curves: dict[str, Curves] = {}
     notes: list[str] = []
+    removed: list[History] = []
     for bucket in buckets:
-        found = [each for each in histories(bucket) if _is_wanted(each, owner, since)]
+        present = histories(bucket)
+        removed += [each for each in removed_runs.read(bucket, present) if _is_wanted(each, owner, since)]
+        found = [each for each in present if _is_wanted(each, owner, since)]
         found = cost_audit.settled(project, bucket, found)
         audit = cost_audit.Audit(bucket, found, notes)
         entries = ledger.read(bucket, name)
@@ -48,7 +51,7 @@ def cost_and_runs(
         curves |= cost_audit.curves(bucket, found)
         runs += [(bucket, history) for history in found]
     runs.sort(key=lambda run: run[1].submission.opened.at)
-    report = pricing.report(leases, [history for _, history in runs], curves, clock.now(), since, owner)
+    report = pricing.report(leases, [history for _, history in runs], curves, clock.now(), since, owner, removed)
     return replace(report, notes=tuple(notes)), runs
 
 
@@ -59,7 +62,7 @@ def _is_wanted(history: History, owner: str | None, since: float | None) -> bool
     return any(owner in (None, submission.spec.cluster.owner) for submission in history.submissions)
 
 
-def _scope(project: Project, name: str | None) -> tuple[Sequence[Bucket], str, str | None]:
+def scope(project: Project, name: str | None) -> tuple[Sequence[Bucket], str, str | None]:
     """The buckets to read, and the name and owner of the stack. It may be gone from Pulumi and from the project."""
     if name is None:
         return [open_bucket(url) for url in bucket_urls(project)], "", None

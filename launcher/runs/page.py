@@ -10,6 +10,7 @@ from launcher.cost.types import ACTIVITIES, RunReport
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 900, 340, 56, 24, 26, 42  # of the chart
 LABEL_ROOM = 80  # between two marks that both get a label
+NO_STEPS = '<p class="soft">The job printed no line such as <code>step 12 | loss 2.3</code>.</p>'
 STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --soft: #5b6675; --line: #dde2e9; --page: #fff; --mark: #c2302b;
   --waiting: #b9c1cc; --setup: #7ab8e0; --useful: #1f66b8; --redone: #e58a1f; --idle: #8a4fa3 }
@@ -31,31 +32,35 @@ footer { margin-top: 2rem; font-size: .9rem }
 """ + "".join(f".{activity} {{ color: var(--{activity}) }}" for activity in ACTIVITIES)
 
 
-def render(run: RunReport) -> str:
-    facts = "".join(f"<dt>{label}</dt><dd>{escape(value)}</dd>" for label, value in wording.facts(run))
+def head(title: str, style: str = "") -> str:
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>Run {escape(run.run)}</title><style>{STYLE}</style>
-<h1>Run {escape(run.run)}</h1>
+<title>{escape(title)}</title><style>{STYLE}{style}</style>
+<h1>{escape(title)}</h1>"""
+
+
+def render(run: RunReport) -> str:
+    facts = "".join(f"<dt>{label}</dt><dd>{escape(value)}</dd>" for label, value in wording.facts(run))
+    return f"""{head(f"Run {run.run}")}
 <div class="soft">{escape(run.state.capitalize() + (f": {run.detail}" if run.detail else ""))}</div>
 <dl>{facts}</dl>
 <h2>Loss</h2>{_loss_chart(run)}
 <h2>Where the time went</h2>{_time_bar(run)}
-<h2>Attempts</h2>{_table(wording.ATTEMPT_COLUMNS, map(wording.attempt_row, run.attempts))}
-<h2>Timeline</h2>{_table(("When", "What"), [(instant(moment.at), moment.text) for moment in run.events])}
+<h2>Attempts</h2>{table(wording.ATTEMPT_COLUMNS, map(wording.attempt_row, run.attempts))}
+<h2>Timeline</h2>{table(("When", "What"), [(instant(moment.at), moment.text) for moment in run.events])}
 <footer>{"<br>".join(map(escape, run.notes))}</footer></html>
 """
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
 
     return f'<div class="table"><table>{line("th", header)}{"".join(line("td", row) for row in rows)}</table></div>'
 
 
-def _key(entries: Iterable[tuple[str, str]]) -> str:
+def legend(entries: Iterable[tuple[str, str]]) -> str:
     return '<ul class="key">' + "".join(f'<li><i class="{kind}"></i>{text}</li>' for kind, text in entries) + "</ul>"
 
 
@@ -68,7 +73,7 @@ def _time_bar(run: RunReport) -> str:
         bars.append(f'<rect class="{activity}" x="{x:.2f}" width="{width:.2f}" height="30">{title}</rect>')
         x += width
     seconds = {activity: getattr(run.time, activity) for activity in ACTIVITIES}
-    key = _key((name, f"{ACTIVITIES[name]} {duration(s)} ({s / total:.0%})") for name, s in seconds.items())
+    key = legend((name, f"{ACTIVITIES[name]} {duration(s)} ({s / total:.0%})") for name, s in seconds.items())
     drawing = f'viewBox="0 0 {WIDTH} 30" fill="currentColor" role="img" aria-label="The time, from start to end"'
     return f"<svg {drawing}>{''.join(bars)}</svg>{key}"
 
@@ -80,44 +85,57 @@ def _ticks(low: float, high: float, least: float = 0) -> list[float]:
     return [number * step for number in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
+class Axes:
+    """A chart of loss against step, which has room for the given values."""
+
+    def __init__(self, steps: Sequence[int], losses: Sequence[float]) -> None:
+        self.first, self.last = min(steps), max(*steps, min(steps) + 1)
+        pad = max((max(losses) - min(losses)) * 0.04, abs(losses[0]) * 1e-3, 1e-12)
+        self.low, self.high = min(losses) - pad, max(losses) + pad
+
+    def x(self, step: float) -> float:
+        share = min(1, max(0, (step - self.first) / (self.last - self.first)))
+        return round(LEFT + share * (WIDTH - LEFT - RIGHT), 1)
+
+    def y(self, loss: float) -> float:
+        return round(TOP + (self.high - loss) / (self.high - self.low) * (HEIGHT - TOP - BOTTOM), 1)
+
+    def line(self, kind: str, curve: Sequence[tuple[int, float]]) -> str:
+        points = " ".join(f"{self.x(step)},{self.y(loss)}" for step, loss in [*curve, *curve[-1:]])
+        return f'<polyline class="{kind}" points="{points}"/>' if curve else ""
+
+    def chart(self, drawn: Iterable[str]) -> str:
+        x, y = self.x, self.y
+        parts = [f'<text x="{WIDTH / 2}" y="{HEIGHT - 4}" text-anchor="middle">step</text>']
+        for loss in _ticks(self.low, self.high):
+            parts.append(f'<line class="grid" x1="{LEFT}" x2="{WIDTH - RIGHT}" y1="{y(loss)}" y2="{y(loss)}"/>')
+            parts.append(f'<text x="{LEFT - 8}" y="{y(loss) + 4}" text-anchor="end">{loss:.5g}</text>')
+        for step in _ticks(self.first, self.last, 1):
+            parts.append(f'<text x="{x(step)}" y="{HEIGHT - BOTTOM + 18}" text-anchor="middle">{step:,.0f}</text>')
+        drawing = f'viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="Loss against step"'
+        return f"<svg {drawing}>{''.join([*parts, *drawn])}</svg>"
+
+
 def _loss_chart(run: RunReport) -> str:
     curves = {n: [(step, float(loss)) for _, step, loss in points if loss] for n, points in run.curves.items()}
     broken = next((step for curve in curves.values() for step, loss in curve if not abs(loss) < 1e300), None)
     remark = "" if broken is None else f"<p>The loss was not a finite number at step {broken:,}.</p>"
     finite = {n: kept for n, curve in curves.items() if (kept := [point for point in curve if abs(point[1]) < 1e300])}
     if not finite:
-        return remark or '<p class="soft">The job printed no line such as <code>step 12 | loss 2.3</code>.</p>'
-    steps = [step for curve in curves.values() for step, _ in curve]
-    losses = [loss for curve in finite.values() for _, loss in curve]
-    first, last = min(steps), max(*steps, min(steps) + 1)
-    pad = max((max(losses) - min(losses)) * 0.04, abs(losses[0]) * 1e-3, 1e-12)
-    low, high = min(losses) - pad, max(losses) + pad
-
-    def x(step: float) -> float:
-        return round(LEFT + (step - first) / (last - first) * (WIDTH - LEFT - RIGHT), 1)
-
-    def y(loss: float) -> float:
-        return round(TOP + (high - loss) / (high - low) * (HEIGHT - TOP - BOTTOM), 1)
-
-    def line(kind: str, curve: Sequence[tuple[int, float]]) -> str:
-        points = " ".join(f"{x(step)},{y(loss)}" for step, loss in [*curve, *curve[-1:]])
-        return f'<polyline class="{kind}" points="{points}"/>' if curve else ""
-
-    parts = [f'<text x="{WIDTH / 2}" y="{HEIGHT - 4}" text-anchor="middle">step</text>']
-    for loss in _ticks(low, high):
-        parts.append(f'<line class="grid" x1="{LEFT}" x2="{WIDTH - RIGHT}" y1="{y(loss)}" y2="{y(loss)}"/>')
-        parts.append(f'<text x="{LEFT - 8}" y="{y(loss) + 4}" text-anchor="end">{loss:.5g}</text>')
-    for step in _ticks(first, last, 1):
-        parts.append(f'<text x="{x(step)}" y="{HEIGHT - BOTTOM + 18}" text-anchor="middle">{step:,.0f}</text>')
+        return remark or NO_STEPS
+    axes = Axes(
+        [step for curve in curves.values() for step, _ in curve],
+        [loss for curve in finite.values() for _, loss in curve],
+    )
+    parts, line = [], axes.line
     redone = []
     for number, curve in finite.items():
         again = min((later[0][0] for n, later in finite.items() if n > number), default=math.inf)
         parts.append(line("useful", [point for point in curve if point[0] <= again]))
         redone.append(line("redone", [point for point in curve if point[0] >= again]))
-    parts += [*redone, *_marks((x(min(last, max(first, step))), state, text) for step, state, text in _breaks(run))]
-    drawing = f'viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="Loss against step"'
-    key = _key([("useful", "steps that were kept"), ("redone", "steps that were done again")]) if any(redone) else ""
-    return f"<svg {drawing}>{''.join(parts)}</svg>{key}{remark}"
+    parts += [*redone, *_marks((axes.x(step), state, text) for step, state, text in _breaks(run))]
+    key = legend([("useful", "steps that were kept"), ("redone", "steps that were done again")]) if any(redone) else ""
+    return axes.chart(parts) + key + remark
 
 
 def _breaks(run: RunReport) -> Iterator[tuple[int, str, str]]:

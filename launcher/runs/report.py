@@ -6,21 +6,22 @@ import msgspec
 
 from launcher.bucket.base import Bucket
 from launcher.common import clock
-from launcher.common.phrases import command_line
 from launcher.cost import spans, timeline, wording
 from launcher.cost.types import Moment, RunCost, RunReport
 from launcher.history import events
 from launcher.history.state import History
-from launcher.host.text import unpack
 from launcher.project.root import Project
 from launcher.runs import announce
 from launcher.runs.cost_audit import RunLedger
 from launcher.runs.costs import cost
 
 
-def runs(project: Project, stack: str | None = None, since: float | None = None) -> list[RunCost]:
+def runs(
+    project: Project, stack: str | None = None, since: float | None = None, rehearsals: bool = False
+) -> list[RunCost]:
     """Oldest first. `since` chooses the runs that reach past it, and each is given whole."""
-    return [run for run in cost(project, stack).runs if run.end is None or run.end >= (since or 0)]
+    listed = (run for run in cost(project, stack).runs if not run.removed and (rehearsals or not run.rehearsal))
+    return [run for run in listed if run.end is None or run.end >= (since or 0)]
 
 
 def report(project: Project, bucket: Bucket, history: History) -> RunReport:
@@ -28,10 +29,8 @@ def report(project: Project, bucket: Bucket, history: History) -> RunReport:
     history, now = run_ledger.history, clock.now()
     costs = run_ledger.cost(now=now)
     billed = {lease: spans.spans(entries, now) for lease, entries in run_ledger.leases.items()}
-    words = [unpack(word).encode(errors="replace").decode() for word in history.spec.command]
     return RunReport(
         **msgspec.structs.asdict(costs.runs[0]),
-        command=command_line(words),
         events=tuple(_moments(history)),
         segments=tuple(
             s for period in timeline.periods(history, billed, run_ledger.curves, now) for s in period.segments

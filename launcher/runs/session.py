@@ -11,6 +11,7 @@ from launcher.common.errors import LauncherError, StackNotUp, Unavailable, Usage
 from launcher.common.progress import phase
 from launcher.history.journal import Journal, histories, holder, latest_run, open_journal, run_names
 from launcher.history.queue import RunQueue
+from launcher.history.rehearsals import is_rehearsal
 from launcher.history.state import History
 from launcher.history.status import HostView
 from launcher.project.root import Project
@@ -90,9 +91,10 @@ def find_run(project: Project, stack_name: str | None = None, run: str | None = 
     buckets = [open_bucket(url) for url in bucket_urls(project)]
     if run is None:
         runs = [(history, bucket) for bucket in buckets for history in histories(bucket)]
-        if not runs:
-            raise UsageError("There has been no run. Start one with: tpus train")
-        history, bucket = max(runs, key=lambda found: found[0].submission.opened.at)
+        if not (real := [found for found in runs if not is_rehearsal(found[0].spec)]):
+            rehearsed = " Name a rehearsal's run to see it. List those with: tpus runs --rehearsals" if runs else ""
+            raise UsageError("There has been no run." + (rehearsed or " Start one with: tpus train"))
+        history, bucket = max(real, key=lambda found: found[0].submission.opened.at)
         return Session(project, open_journal(bucket, history.spec.run))
     for bucket in buckets:
         if (journal := Journal(bucket, run)).refresh().events:

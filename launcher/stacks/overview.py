@@ -40,7 +40,6 @@ def overview(project: Project) -> Overview:
 
     def row(run: RunCost) -> RunRow:
         bucket, history = by_name[run.run, run.stack]
-        last = next((each for each in reversed(run.attempts) if each.step is not None), None)
         submission = history.submission
         problem = submission.closed.problem if submission.closed else ""
         waits_for = submission.postponed[-1].reason if submission.postponed else ""
@@ -49,8 +48,8 @@ def overview(project: Project) -> Overview:
             stack=run.stack,
             state=run.state,
             detail="; ".join(filter(None, [run.detail, problem, waits_for])),
-            step=last.step if last else None,
-            loss=last.loss if last else None,
+            step=run.step,
+            loss=run.loss,
             preemptions=run.preemptions,
             usd=run.usd,
             due=submission.spec.since if submission.is_waiting else None,
@@ -61,7 +60,8 @@ def overview(project: Project) -> Overview:
     def place_in_line(run: RunCost) -> tuple[str, str]:
         return by_name[run.run, run.stack][1].submission.opened.entry, run.run
 
-    ended = sorted((run for run in report.runs if run.end is not None), key=lambda run: run.end or 0)
+    over = (run for run in report.runs if run.end is not None and not (run.removed or run.rehearsal))
+    ended = sorted(over, key=lambda run: run.end or 0)
     under_way = [run for run in report.runs if run.end is None and run.state != "queued"]
     queued = sorted((run for run in report.runs if run.state == "queued"), key=place_in_line)
     first_in_line = {run.stack: run for run in reversed(queued)}.values()
