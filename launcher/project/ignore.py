@@ -19,13 +19,19 @@ ALWAYS_WANTED = {
 _END = "\0"  # in no file's name
 
 
-def lines_of(path: Path) -> list[str]:
+def _lines(path: Path) -> list[str]:
     try:
         return path.read_text("utf-8-sig").splitlines()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return []
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8, so what it excludes is unclear. Save it as UTF-8.") from error
+
+
+def check_for_git(path: Path) -> None:
+    """git passes over a .gitignore in UTF-16, or with bare CRs, without a word. Its files would then be sent."""
+    if _lines(path) and re.search(rb"\r[^\r\n\]]", path.read_bytes()):  # macOS's template has Icon[CR]
+        raise UsageError(f"{path} ends its lines with CR alone, which git does not read. Save it with LF or CRLF.")
 
 
 class _Rule(NamedTuple):
@@ -58,7 +64,7 @@ class OwnRules:
     """Its lines mean what a .gitignore's do, but one that starts with ! also brings back what git leaves out."""
 
     def __init__(self, root: Path) -> None:
-        lines = lines_of(root / OWN_FILE)
+        lines = _lines(root / OWN_FILE)
         self.rules = [rule for line in reversed(lines) if (rule := _rule(line))]
         self.negations = [line[1:].strip().strip("/").split("/") for line in lines if line[:1] == "!"]
 

@@ -80,7 +80,7 @@ class _Walk:
         if "pyvenv.cfg" in children and prefix and not self.own.names(prefix):
             return
         if ".gitignore" in children:
-            ignore.lines_of(Path(folder, ".gitignore"))  # git would pass over one in UTF-16 without a word
+            ignore.check_for_git(Path(folder, ".gitignore"))
         is_top = ".git" in children and git.is_top(Path(folder))
         if not excluded and (is_top or (view is None and ".gitignore" in children)):
             view, strip = git.View(Path(folder)), len(prefix)

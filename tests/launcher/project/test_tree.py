@@ -48,6 +48,9 @@ def test_an_ignore_file_saved_on_windows_works_outside_a_repository(tmp_path):
     write(tmp_path, {".gitignore": "data/\n".encode("utf-16")})
     with pytest.raises(UsageError, match="Save it as UTF-8"):
         synced(tmp_path)
+    with pytest.raises(UsageError, match="Save it with LF"):
+        synced(write(tmp_path, {".gitignore": "data/\r*.log\r"}))
+    assert "a.py" in synced(write(tmp_path, {".gitignore": "Icon\r\r\nIcon[\r]\n"}))
 
 
 def test_a_subfolder_inherits_the_repositorys_rules_unless_they_exclude_it(tmp_path):
