@@ -27,6 +27,7 @@ from launcher.project.ignore import NEVER_USEFUL
 from launcher.project.tree import CACHE_AFTER, cache_file
 
 MOST_FILES = 1_000_000
+WORTH_A_THREAD = 1 << 20  # bytes; with smaller files, threads only wait for each other
 REPORT_EVERY = 5.0  # seconds
 
 
@@ -173,6 +174,8 @@ def _digests(folder: Path, files: dict[str, os.stat_result], known: _Known, on_p
         if files[name].st_ctime_ns < settled:
             known.stamps[stamps[name]] = found[name]
 
+    for name in [name for name, status in files.items() if name not in found and status.st_size < WORTH_A_THREAD]:
+        read(name)
     in_parallel(read, {name: status.st_size for name, status in files.items() if name not in found}, on_progress)
     return found
 
