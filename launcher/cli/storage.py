@@ -20,7 +20,7 @@ def clean(
     rehearsals: Annotated[bool, typer.Option("--rehearsals", help="Choose the runs of your rehearsals.")] = False,
     keep_checkpoints: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Keep the chosen runs, by default all yours, and their N newest checkpoints."),
+        typer.Option(metavar="N", help="Remove no run, only all but the N newest checkpoints. Default runs: yours."),
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Empty the bucket of -s, but for the cost ledger.")] = False,
     min_age: Annotated[float | None, duration_option("Spare newer code, data and scratch. Default: 1d.")] = None,

@@ -10,6 +10,7 @@ from launcher.common.progress import OnProgress, log
 from launcher.common.records import Value
 from launcher.cost import removed_runs
 from launcher.history.events import Claim
+from launcher.host.bucket import Item
 from launcher.host.layout import RunKeys, StackKeys
 from launcher.runs.checkpoint_transfer import WRITTEN_LAST
 from launcher.runs.checkpoints.layouts import MARKER
@@ -45,7 +46,7 @@ def clean(plan: CleanPlan, on_progress: OnProgress | None = None) -> CleanResult
             removed.append(target.removal)
         except _Needed:
             name = f"Run {target.name}" if target.kind in (RUN, CHECKPOINTS) else target.name
-            notes.append(f"{name} has come into use since it was listed, so it was left.")
+            notes.append(f"{name} has come into use since it was listed, so what is left of it stays.")
             log.warning("%s", notes[-1])
     return _result(removed, notes)
 
@@ -65,14 +66,11 @@ class _Cleaner:
         if target.kind == RUN:
             self._remove_run(target)
         elif target.kind == CHECKPOINTS:
-            self._delete_files(target, (item.key for item in target.items))
+            self._delete_files(target, target.items)
         else:
             self._remove_shared(target)
         for folder in target.folders:
             target.bucket.remove_empty_folders(folder)
-        self.done += target.removal.bytes
-        if self.on_progress:
-            self.on_progress(self.done, self.total)
 
     def _needs(self, target: Target) -> Needs:
         """Shared files get a look of their own, which comes after the removal of the runs that referred to them."""
@@ -93,28 +91,30 @@ class _Cleaner:
         if is_needed:
             raise _Needed
 
-    def _delete_files(self, target: Target, keys: Iterable[str]) -> None:
+    def _delete_files(self, target: Target, items: Iterable[Item]) -> None:
         """What marks a checkpoint as complete goes first, so that no half of one is ever resumed from."""
-        markers, rest = list[str](), list[str]()
-        for key in keys:
-            (markers if key.rpartition("/")[2] in (MARKER, *WRITTEN_LAST) else rest).append(key)
+        markers, rest = list[Item](), list[Item]()
+        for item in items:
+            (markers if item.key.rpartition("/")[2] in (MARKER, *WRITTEN_LAST) else rest).append(item)
         for number, batch in enumerate([*batched(markers, BATCH), *batched(rest, BATCH)]):
             if number:
                 self._check(target)
-            _delete(target.bucket, batch)
+            _delete(target.bucket, (item.key for item in batch))
+            self.done += sum(item.size for item in batch)
+            if self.on_progress:
+                self.on_progress(self.done, self.total)
 
     def _remove_run(self, target: Target) -> None:
         """Its record goes last, so that a removal that is cut short can be repeated."""
         bucket, keys = target.bucket, RunKeys(target.name)
-        listed = [item.key for item in target.items]
-        self._delete_files(target, (key for key in listed if not key.startswith(keys.events)))
+        self._delete_files(target, (item for item in target.items if not item.key.startswith(keys.events)))
         self._check(target)
         if target.history:
             removed_runs.keep(bucket, target.history)
             for owner in {submission.spec.cluster.owner for submission in target.history.submissions}:
                 _delete(bucket, [key for key, claim in self._claims(bucket, owner).items() if claim.run == target.name])
         bucket.delete(keys.event(0))  # with no first event, the others are not read
-        _delete(bucket, (key for key in listed if key.startswith(keys.events)))
+        _delete(bucket, (item.key for item in target.items if item.key.startswith(keys.events)))
         bucket.delete(keys.summary)
 
     def _claims(self, bucket: Bucket, owner: str) -> dict[str, Claim]:
@@ -130,10 +130,10 @@ class _Cleaner:
                 raise _Needed
             self._check(target)
         if target.kind != "data":
-            return self._delete_files(target, (item.key for item in target.items))
+            return self._delete_files(target, target.items)
         bucket.delete(marker)
         try:
-            self._delete_files(target, (item.key for item in target.items if item.key != marker))
+            self._delete_files(target, (item for item in target.items if item.key != marker))
         finally:
             if bucket.exists(marker):  # a `train` took the files that were left for an upload to resume
                 bucket.delete(marker)

@@ -21,7 +21,7 @@ def test_runs_are_compared_trimmed_and_removed_and_their_cost_stays(tmp_path):
             (rig.root / "new.py").write_text("")
             second = stack.train(JOB, name="b", jax=False, env={"LOSS": "1"})
             found = first.compare(second, html=tmp_path / "both.html")
-            assert [(run.step, run.loss) for run in found.runs] == [(3, "2"), (3, "1")]
+            assert [(run.step, run.loss) for run in found.runs] == [(3, "2.0"), (3, "1.0")]
             assert [each.name for each in found.differences] == ["LOSS", "new.py"]
             assert {row.run for row in stack.storage().rows if row.checkpoint_bytes} == {"a", "b"}
 

@@ -91,6 +91,7 @@ def test_the_budget_holds_a_copy_that_is_idle_after_the_launcher_died(rig):
 
 def test_a_rehearsal_finds_state_that_the_checkpoint_lacks(rig):
     done = rig.tpus("rehearse", "--no-jax", "--json", "--", "bash", "trainer.sh", "preempted", check=False)
+    assert rig.json("runs") == [] and {run["rehearsal"] for run in rig.json("runs", "--rehearsals")} == {True}
     result = json.loads(done.stdout)
     assert (done.returncode, result["resumed"]["answer"], result["outputs_match"]["answer"]) == (1, True, False)
     assert (result["differences"], leftovers(rig)) == (["result.txt: the contents differ"], [])
