@@ -29,6 +29,9 @@ class Bucket(PlainBucket):
         """One object's entry in a listing."""
         return next((item for item in self.items(key[: key.rfind("/") + 1]) if item.key == key), None)
 
+    def size(self, key: str) -> int | None:
+        return item.size if (item := self.item(key)) else None
+
     def reuse(self, key: str) -> bool:
         """Whether the object exists. If so it counts as written now, so that `clean` spares it."""
         return self.exists(key)

@@ -74,11 +74,6 @@ class GcsBucket(Bucket):
         with self._answering():
             return self.bucket.blob(key).exists(**CALL)
 
-    def size(self, key: str) -> int | None:
-        with self._answering():
-            blob = self.bucket.get_blob(key, **CALL)
-        return int(blob.size) if blob else None
-
     def has_any(self, key: str) -> bool:
         with self._answering(), suppress(exceptions.NotFound):
             listed = self.bucket.list_blobs(prefix=f"{key}/".lstrip("/"), max_results=1, **CALL)

@@ -29,7 +29,9 @@ def print_report(report: CostReport, by: str | None) -> None:
         if not by and len(report.runs) > LATEST:
             print(f"These are the latest {LATEST} of {len(report.runs):,} runs. See all with --by run.\n")
     if report.runs:
-        print(f"Time in runs: {wording.time_split(report.time)}. Goodput {wording.percent(report.time.goodput)}.")
+        print(
+            f"Time in runs: {wording.time_split(report.time)}. Goodput {wording.percent(wording.goodput(*report.runs))}."
+        )
     since = f" since {instant(report.since)}" if report.since else ""
     print(", ".join(filter(None, [f"Total{since}: {wording.amount(report.total)}", wording.saving(report.total)])))
     for line in wording.caveats(report):
@@ -97,7 +99,15 @@ def _print_stacks(report: CostReport) -> None:
 def _print_runs(runs: tuple[RunCost, ...], by: str | None) -> None:
     def row(name: str, attempt: object, part: RunCost | AttemptCost) -> tuple[object, ...]:
         times = [duration(getattr(part.time, activity)) for activity in ACTIVITIES]
-        return name, attempt, part.stack, part.state, *times, wording.percent(part.time.goodput), wording.amount(part)
+        return (
+            name,
+            attempt,
+            part.stack,
+            part.state,
+            *times,
+            wording.percent(wording.goodput(part)),
+            wording.amount(part),
+        )
 
     rows = []
     for run in runs:

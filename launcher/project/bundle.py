@@ -22,7 +22,7 @@ def upload(bucket: Bucket, tree: Tree) -> Bundle:
     known: dict[str, Any] | None = None
     with suppress(ValueError):
         known = read_json(record_file)
-    if known and bucket.exists(bundle_key(known["base"])):
+    if known and bucket.reuse(bundle_key(known["base"])):
         changed = {path: entry for path, entry in tree.entries.items() if known["tokens"].get(path) != entry.token}
         removed = [path for path in known["tokens"] if path in changed or path not in tree.entries]
         if not (changed or removed):
@@ -69,6 +69,6 @@ def _send(bucket: Bucket, entries: dict[str, Entry], header: bytes, beside: Path
             tokens = write_archive(file, entries)
         with draft.open("rb") as written:
             digest = hashlib.file_digest(written, "sha256").hexdigest()
-        if not bucket.exists(bundle_key(digest)):
+        if not bucket.reuse(bundle_key(digest)):
             bucket.upload(bundle_key(digest), draft)
     return digest, tokens

@@ -19,7 +19,7 @@ from launcher.common.parallel import in_parallel
 from launcher.common.phrases import files_of_size, shortened
 from launcher.common.progress import OnProgress, log, phase
 from launcher.common.records import Record, encode
-from launcher.host.files import write_atomically
+from launcher.host.files import DRAFT, write_atomically
 from launcher.host.layout import data_key
 from launcher.host.patterns import has_private_name
 from launcher.host.text import object_name
@@ -116,17 +116,20 @@ def upload(bucket: Bucket, dataset: Dataset) -> str:
             return None
 
         if not bucket.exists(f"{key}.json"):
-            for item in bucket.items(f"{key}/"):
-                if sizes.get(name := item.key.removeprefix(f"{key}/")) == item.size:
-                    del sizes[name]
             doing = f"Uploading {dataset.path}"
-            with phase(f"{doing}, {files_of_size(len(sizes), sum(sizes.values()))}"):
-                in_parallel(send, sizes, _reporter(doing))
+            while lacking := _lacking(bucket, key, sizes):  # again afterwards, since `clean` may have been at work
+                with phase(f"{doing}, {files_of_size(len(lacking), sum(lacking.values()))}"):
+                    in_parallel(send, lacking, _reporter(doing))
         bucket.write(f"{key}.json", marker)
         known.uploaded = {digest: f"{key}/{name}" for name, digest in digests.items()}
     finally:
         write_atomically(record, msgspec.json.encode(known))
     return f"{dataset.path}={bucket.locate(key if source.is_dir() else f'{key}/{source.name}')}"
+
+
+def _lacking(bucket: Bucket, key: str, sizes: dict[str, int]) -> dict[str, int]:
+    there = {item.key.removeprefix(f"{key}/") for item in bucket.items(f"{key}/")}
+    return {name: size for name, size in sizes.items() if name not in there}
 
 
 def _listed(dataset: Dataset) -> dict[str, os.stat_result]:
@@ -141,7 +144,11 @@ def _listed(dataset: Dataset) -> dict[str, os.stat_result]:
                 private.append(prefix + entry.name)
             elif entry.is_dir() and entry.name not in NEVER_USEFUL:
                 yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
-            elif entry.name not in NEVER_USEFUL and (entry.is_file() or entry.is_symlink()):
+            elif (
+                entry.name not in NEVER_USEFUL
+                and not entry.name.startswith(DRAFT)
+                and (entry.is_file() or entry.is_symlink())
+            ):
                 yield prefix + entry.name, entry
 
     for name, entry in walk(dataset.source, "", frozenset()):

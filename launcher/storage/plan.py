@@ -30,7 +30,7 @@ ONLY_WITH_ALL = {"agents": "agents", CACHE_KEY: "cache"}
 # The part of an object's key that names the thing it belongs to. A bucket that the user brought may hold other keys.
 OURS = re.compile(
     r"bundles/[0-9a-f]{64}$|packages/[0-9a-f]{32}\.json$|data/[0-9a-f]{32}(?=/|\.json$)"
-    r"|scratch/[0-9a-f]{12,}(?=/checkpoints/)|agents/[0-9a-f]{12}$|cache(?=/)"
+    r"|scratch/[0-9a-f]{12,}(?=/(?:checkpoints|outputs)/)|agents/[0-9a-f]{12}$|cache(?=/)"
 )
 
 
