@@ -29,9 +29,8 @@ def print_report(report: CostReport, by: str | None) -> None:
         if not by and len(report.runs) > LATEST:
             print(f"These are the latest {LATEST} of {len(report.runs):,} runs. See all with --by run.\n")
     if report.runs:
-        print(
-            f"Time in runs: {wording.time_split(report.time)}. Goodput {wording.percent(wording.goodput(*report.runs))}."
-        )
+        goodput = wording.percent(wording.goodput(*report.runs))
+        print(f"Time in runs: {wording.time_split(report.time)}. Goodput {goodput}.")
     since = f" since {instant(report.since)}" if report.since else ""
     print(", ".join(filter(None, [f"Total{since}: {wording.amount(report.total)}", wording.saving(report.total)])))
     for line in wording.caveats(report):
