@@ -63,6 +63,8 @@ def _position(line: str) -> tuple[int, int | None] | None:
         return _count(step[1]), _count(step[2]) if step[2] else None
     if bar := re.search(_BAR, line):
         done, total = _count(bar[2]), _count(bar[3])
+        if bar[1] and not done:
+            return None  # Lightning empties the bar before it changes the epoch's number, and keeps the old loss
         return (int(bar[1]) * total + done, None) if bar[1] else (done, total)
     return None
 

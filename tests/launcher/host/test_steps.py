@@ -47,6 +47,7 @@ IGNORED = [
     "step 20 | val loss 3.2",
     "step 20 | eval/mean_loss=3.2 | validation_loss: 3.3",
     "Validation DataLoader 0:  50%|█████     | 5/10 [00:01<00:01, 4.1it/s, loss=0.4]",
+    "Epoch 4:   0%|          | 0/100 [00:00<?, ?it/s, v_num=0, train_loss=0.419]",
     "{'max_steps': 1000, 'warmup_steps': 10, 'z_loss': 0.0001}",
     "step 5 took 3 s, so no loss is known",
     "loss 2.3",
