@@ -34,6 +34,7 @@ class Packages(Value, frozen=True, kw_only=True):
     jax: bool = True  # add JAX if nothing else asks for it
     key: str = ""  # a digest of the other fields and of the list's contents
     editable: tuple[str, ...] = ()  # the project's own packages, as ./folder[extras], which then stand for `source`
+    members: tuple[str, ...] = ()  # likewise, the pyproject.toml of a workspace's members that are no packages
     extras: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
     apt: tuple[str, ...] = ()

@@ -5,12 +5,14 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
-from . import scan, shell
+from . import shell
 from .errors import HostError
 from .files import write_json
 from .job import Job
@@ -45,17 +47,28 @@ def install_apt(packages: Sequence[str]) -> None:
 
 
 def run_setup(job: Job) -> None:
-    """Once for each environment of a host. What changes the working folder is repeated for each fresh one."""
+    """Once for each environment of a host. A line that changes the working folder, or installs a package that may lead
+    into it, is repeated for each fresh one."""
+    env = job.paths.envs / job.spec["lock"]
     for line in job.spec.get("setup", ()):
-        inputs = json.dumps([line, job.spec["lock"], job.spec["env"], job.spec["secrets"]], sort_keys=True)
-        done = job.paths.envs / job.spec["lock"] / "set-up" / hashlib.sha256(inputs.encode()).hexdigest()
-        if done.exists():
-            continue
-        synced = scan.synced_names(job.work)
-        before = scan.scan(job.work.parent, synced, (), "")[0], set(job.work.iterdir())
-        _run(f"--setup {line!r}", shell.argv([line]), job)
-        if (scan.scan(job.work.parent, synced, (), "")[0], set(job.work.iterdir())) == before:
-            write_json(done, line)
+        digest = hashlib.sha256(json.dumps([line, job.spec["env"], job.spec["secrets"]], sort_keys=True).encode())
+        for word in re.findall(r"[\w./-]{1,200}", line):
+            if not word.startswith("/") and (job.work / word).is_file() and not (job.work / word).is_symlink():
+                digest.update((job.work / word).read_bytes())
+        if not (done := env / "set-up" / digest.hexdigest()).exists():
+            before = _contents(job.work, env)
+            _run(f"--setup {line!r}", shell.argv([line]), job)
+            if _contents(job.work, env) == before:
+                write_json(done, line)
+
+
+def _contents(work: Path, env: Path) -> dict[str, int]:
+    """The times of the working folder's entries, and of the installed packages' records."""
+    paths = [str(record) for record in env.glob("lib/*/site-packages/*.dist-info/RECORD")]
+    for folder, folders, files in os.walk(work):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        paths += [f"{folder}/{name}" for name in files] + [f"{folder}/{name}/" for name in folders]
+    return {path: 0 if path.endswith("/") else os.lstat(path).st_ctime_ns for path in paths}
 
 
 def _run(doing: str, argv: list[str], job: Job | None = None) -> None:

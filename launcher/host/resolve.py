@@ -41,16 +41,11 @@ def _rewrite(file: Path, platform: str) -> None:
         file.write_bytes(new.encode("latin-1"))
 
 
-def _other_tools_pins(project: Path) -> str:
-    """Those of Poetry's or PDM's lock, for packages that have one version there, and that from an ordinary index."""
-    pins = [
-        pin
-        for name in ("poetry.lock", "pdm.lock")
-        for file in project.glob(name)
-        for pin in _PIN.findall(file.read_text())
-    ]
-    names = [name for name, _ in set(pins)]
-    return "".join(f"{name}=={version}\n" for name, version in pins if names.count(name) == 1 and "+" not in version)
+def _other_tools_lock(project: Path) -> str | None:
+    """The versions in Poetry's or PDM's lock, as a pylock.toml."""
+    files = [file for name in ("poetry.lock", "pdm.lock") for file in project.glob(name)]
+    pins = [found[0] for file in files for found in _PIN.finditer(file.read_text("utf-8", "replace"))]
+    return "\n[[packages]]\n".join(['lock-version = "1.0"\ncreated-by = "uv"', *pins]) if pins else None
 
 
 def resolve(request: dict[str, Any], project: Path, preferred: str | None, secrets: dict[str, bytes]) -> dict[str, Any]:
@@ -78,13 +73,15 @@ def _compile(request: dict[str, Any], project: Path, preferred: str | None, run:
         export = ["export", "--all-packages", "--no-default-groups", "--no-hashes", "--no-emit-local", python]
         locked.write_text(run("read uv.lock", *export, *extras, *groups))
         source = "pyproject.toml"
-    else:
-        locked.write_text(_other_tools_pins(project) if source == "pyproject.toml" else "")
+    elif source == "pyproject.toml":
+        preferred = preferred or _other_tools_lock(project)
+    locked.touch()
     lists = [*project.rglob("*.txt"), *project.rglob("*.in")] if request.get("logins") else []
     for file in [*lists, *([project / source] if source else [])]:
         if file.is_file() and (file.stat().st_size < LARGEST_LIST):
             _rewrite(file, platform)
-    inputs = [*([project / source, *extras] if source and not editable else []), extra, *groups, "--constraint", locked]
+    listed = request.get("members") or ([project / source, *extras] if source and not editable else [])
+    inputs = [*listed, extra, *groups, "--constraint", locked]
     if preferred:
         output.write_text(preferred)
 

@@ -60,4 +60,7 @@ if "LAUNCHER_COORDINATOR" in os.environ:
 if "LAUNCHER_SITE" in os.environ:  # the project's editable packages, which a mere PYTHONPATH does not activate
     import site
 
+    usual = len(sys.meta_path)
     site.addsitedir(os.environ["LAUNCHER_SITE"])
+    # Their finders go first. Otherwise the folder lib/ on PYTHONPATH would pass for the package lib/lib/.
+    sys.meta_path[:] = sys.meta_path[usual:] + sys.meta_path[:usual]

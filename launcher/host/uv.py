@@ -39,16 +39,16 @@ def _tail(output: bytes) -> str:
 def _explained(doing: str, said: bytes) -> str:
     """A failed build prints pages, with the package's name first and the cause somewhere in them."""
     text = said.decode(errors="replace")
-    package = re.search(r"Failed to (?:download and )?build `([^`]+?)(?: @ [^`]*)?`", text)
+    package = re.search(r"Failed to (?:download and )?build `([^`]+?)( @ [^`]*)?`", text)
     if not package:
         return f"uv could not {doing}:\n{_tail(said)}"
     lines = [line.strip() for line in text.splitlines()[1:]]
     causes = [line for line in lines if re.search(r"(?i)(error|exception)\w*:|^hint:", line)] or lines[-3:]
     shown = "".join(f"\n  {line[:300]}" for line in list(dict.fromkeys(causes))[:6])
-    return (
-        f"{package[1]} failed to build:{shown}\n"
-        "Add what it lacks with --apt, or choose a version or a --python for which it has a wheel."
-    )
+    other_way = "choose a version or a --python for which it has a wheel"
+    if "file://" in package[0]:
+        other_way = "if the project is no package, set `package = false` under [tool.uv]"
+    return f"{package[1]} failed to build:{shown}\nAdd what it lacks with --apt, or {other_way}."
 
 
 def uv(doing: str, *arguments: str | Path, cwd: Path, env: Mapping[str, str] | None = None) -> str:

@@ -19,7 +19,10 @@ def top_of(folder: Path) -> Path | None:
 
 
 def is_top(folder: Path) -> bool:
-    return (folder / ".git").is_file() or (folder / ".git/HEAD").is_file()
+    """In a submodule or a worktree .git is a file, which in a copy of one leads nowhere."""
+    if (own := folder / ".git").is_file():
+        return (folder / os.fsdecode(own.read_bytes()).strip().removeprefix("gitdir: ") / "HEAD").is_file()
+    return (own / "HEAD").is_file()
 
 
 def _empty_repository() -> Path:

@@ -82,15 +82,16 @@ class PackageList:
     def source(self) -> str:
         """The file that lists the packages, or nothing."""
         entries, project = self.tree.entries, _table(self.settings, "project")
-        if "uv.lock" in entries and "pyproject.toml" in entries:
-            return "uv.lock"
+        own = "uv.lock" if "uv.lock" in entries and (project or self.members) else "pyproject.toml"
         poetry = _table(self.settings, "tool", "poetry")
         if project.get("dependencies") or "dependencies" in project.get("dynamic", ()) or "dependencies" in poetry:
-            return "pyproject.toml"
-        if listed := [path for path in entries if path.lower() == "requirements.txt"]:
+            return own
+        listed = [path for path in entries if path.lower() == "requirements.txt"]
+        if listed and not (own == "uv.lock" and (self.members or "optional-dependencies" in project)):
             return max(listed)
-        if self.members or (project and ("build-system" in self.settings or "optional-dependencies" in project)):
-            return "pyproject.toml"
+        is_project = project and ("build-system" in self.settings or "optional-dependencies" in project)
+        if own == "uv.lock" or self.members or is_project:
+            return own
         if "setup.py" in entries and re.search(r"\b(setuptools|distutils)\b", text_of(self.tree, "setup.py")):
             return "setup.py"
         return "pyproject.toml" if "build-system" in self.settings and "setup.cfg" in entries else ""
@@ -104,22 +105,40 @@ class PackageList:
                     f"{way}, or name the packages with --pip."
                 )
 
+    def _is_package(self, folder: str) -> bool:
+        """Poetry gives every new project a build system, also one that is only scripts."""
+        settings, inside = self._settings_in(folder), f"{folder}/".lstrip("/")
+        has_build = "build-system" in settings or (
+            f"{inside}setup.py" in self.tree.entries and self.source != "uv.lock"
+        )
+        poetry = _table(settings, "tool", "poetry")
+        if "poetry" in _table(settings, "build-system").get("build-backend", "") and "packages" not in poetry:
+            name = _normal(_table(settings, "project").get("name") or poetry.get("name", "")).replace("-", "_")
+            has_build = any(self.tree.holds(f"{inside}{top}{name}{end}") for top in ("", "src/") for end in ("", ".py"))
+        return bool(_table(settings, "tool", "uv").get("package", has_build) and poetry.get("package-mode", True))
+
+    @cached_property
+    def _projects(self) -> list[str]:
+        """The folders of those whose packages are installed."""
+        if self.source not in PROJECT_FILES:
+            return []
+        return self.members if self.members and "project" not in self.settings else [""]
+
     def editable(self, extras: Sequence[str]) -> tuple[str, ...]:
         """The projects that `uv sync` or `pip install -e .` would build, each with those of `extras` that it has."""
-        if self.source not in PROJECT_FILES:
-            return ()
-        if self.members and "project" not in self.settings:
-            return tuple(
-                _with_extras(f"./{each}", extras, _extras_of(self._settings_in(each))) for each in self.members
-            )
-        has_build = "build-system" in self.settings or ("setup.py" in self.tree.entries and self.source != "uv.lock")
-        is_package = _table(self.settings, "tool", "uv").get("package", has_build)
-        is_package = is_package and _table(self.settings, "tool", "poetry").get("package-mode", True)
-        return (_with_extras(".", extras, None),) if is_package else ()
+        built = filter(self._is_package, self._projects)
+        return tuple(
+            _with_extras(f"./{each}".rstrip("/"), extras, _extras_of(self._settings_in(each))) for each in built
+        )
+
+    def unbuilt_members(self) -> tuple[str, ...]:
+        return tuple(f"{each}/pyproject.toml" for each in self._projects if each and not self._is_package(each))
 
     def check_extras(self, extras: Sequence[str]) -> None:
         if extras and self.source not in PROJECT_FILES:
-            raise UsageError("--extra needs a pyproject.toml or setup.py that lists the packages. Use --pip instead.")
+            raise UsageError(
+                f"--extra needs the packages to be listed in pyproject.toml or setup.py. Use --pip='-e .[{extras[0]}]'."
+            )
         projects = [self.settings] if "project" in self.settings else list(map(self._settings_in, self.members))
         declared = list(map(_extras_of, projects))
         if declared and None not in declared:
@@ -156,8 +175,9 @@ class PackageList:
     def logins(self, lists: Sequence[str], pip: Sequence[str], variables: Collection[str]) -> tuple[str, ...]:
         """The servers that need a password, as URLs in which ${NAME} stands for each of the job's `variables`."""
         found = []
-        for text in self._requirements(lists, pip):
-            for name in re.findall(r"://\S*?\$\{(\w+)\}", text):
+        own = _table(self.settings, "project").get("dependencies", ()) if "pyproject.toml" in lists else ()
+        for text in (*self._requirements(lists, pip), *map(str, own)):
+            for name in re.findall(r"https?://\S*?\$\{(\w+)\}", text):
                 if name not in variables:
                     raise UsageError(
                         f"A package's URL needs ${{{name}}}, which hosts do not get. "

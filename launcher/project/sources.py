@@ -20,6 +20,7 @@ from launcher.project.package_list import PROJECT_FILES, PackageList, lists_behi
 from launcher.project.root import Project
 from launcher.project.tree import Tree, scan
 
+_READ_BY_BUILDS = r"(?i)(req|depend|deps|constraint).*\.(txt|in)$"  # the lists that a setup.py may take in
 INSTALLER_VARIABLES = ("UV_", "PIP_")  # the prefixes of those in --env that the installation gets too
 
 
@@ -61,11 +62,14 @@ def gather(project: Project, options: Options, prefer_own_list: bool = False) ->
     own.check_paths([path for path in lists if path in own.tree.entries], pip)
     if "/" not in source or pip:  # any of these can change what the list resolves to
         inputs = [path for path in tree.entries if posixpath.basename(path) in PROJECT_FILES or path.endswith(".whl")]
+        inputs += [path for path in tree.entries if source in PROJECT_FILES and re.search(_READ_BY_BUILDS, path)]
     else:
         inputs = []
     key = _digest([(path, tree.entries[path].token.split()[-1]) for path in sorted({*lists, *inputs})])
     jax, file = options.jax is not False, Path(tree.entries[source].source) if source else None
     versions = [options.python] if options.python else _pythons(tree, source)
+    logins = PackageList(tree).logins(lists, pip, {*options.secrets, *options.env})
+    passed_on = [name for name in options.env if name.startswith(INSTALLER_VARIABLES) or f"{{{name}}}" in str(logins)]
     packages = Packages(
         python=python_version.choose(versions, tree.root, file, pip, jax, key),
         platform="",
@@ -74,11 +78,12 @@ def gather(project: Project, options: Options, prefer_own_list: bool = False) ->
         jax=jax,
         key=key,
         editable=own.editable(extras),
+        members=own.unbuilt_members(),
         extras=extras,
         groups=own.groups(options.groups) if "/" not in source else (),
         apt=options.apt,
-        logins=PackageList(tree).logins(lists, pip, {*options.secrets, *options.env}),
-        env={name: value for name, value in options.env.items() if name.startswith(INSTALLER_VARIABLES)},
+        logins=logins,
+        env={name: options.env[name] for name in passed_on},
     )
     return Sources(command, tree, packages)
 

@@ -3,7 +3,9 @@
 import hashlib
 import posixpath
 import re
+from contextlib import suppress
 
+from launcher.common.errors import UsageError
 from launcher.common.home import cache
 from launcher.host.files import write_atomically
 from launcher.options.pyproject import read_toml
@@ -22,7 +24,9 @@ def add_to(tree: Tree) -> None:
         if info in tree.entries or not re.search(_FROM_TAGS, text_of(tree, path)):
             continue
         if described := git.described(tree.root / folder):
-            name = read_toml(tree.root / folder / "pyproject.toml").get("project", {}).get("name", "unknown")
+            name = "unknown"
+            with suppress(UsageError):  # such as a template of one
+                name = read_toml(tree.root / folder / "pyproject.toml").get("project", {}).get("name", name)
             data = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version_of(described)}\n".encode()
             digest = hashlib.sha256(data).hexdigest()[:32]
             write_atomically(file := cache("versions", digest), data)

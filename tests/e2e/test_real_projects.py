@@ -60,11 +60,12 @@ def test_a_lone_setup_py_is_installed_with_its_extra_and_its_unusual_layout(rig,
 
 @pytest.mark.parametrize("is_locked", [False, True])
 def test_a_workspace_gets_its_members_extras_and_groups_in_the_one_environment(rig, tmp_path, is_locked):
-    for name in ("of_extra", "of_group", "of_dev", "of_pip"):
+    for name in ("of_extra", "of_group", "of_dev", "of_pip", "of_scripts"):
         wheel(tmp_path / "index", 1, name)
     top = f'[tool.uv]\nfind-links = ["{tmp_path / "index"}"]\nworkspace.members = ["packages/*"]\n'
     top += 'sources.core.workspace = true\n[dependency-groups]\ndev = ["of-dev"]\nplots = ["of-group"]\n'
     files = {"pyproject.toml": top, "packages/core/core/__init__.py": "", "packages/app/app/__init__.py": "import core"}
+    files["packages/scripts/pyproject.toml"] = project_file("scripts", "of-scripts")
     files["packages/core/pyproject.toml"] = project_file("core") + HATCH
     files["packages/app/pyproject.toml"] = (
         project_file("app", "core", more='optional-dependencies.x = ["of-extra"]') + HATCH
@@ -72,9 +73,33 @@ def test_a_workspace_gets_its_members_extras_and_groups_in_the_one_environment(r
     project = write(tmp_path / "project", files)
     if is_locked:
         rig.run("uv", "lock", "-q", cwd=project)
-    line = "uv run python -c 'import app, of_extra, of_group, of_pip' && ! python -c 'import of_dev' && ls -A"
+    line = (
+        "uv run python -c 'import app, of_extra, of_group, of_pip, of_scripts' && ! python -c 'import of_dev' && ls -A"
+    )
     done = train(rig, project, line + " && pip --version", "--extra", "x", "--group", "plots", "--pip", "of-pip")
     assert (".venv" in done.stdout, "/.tpu-stacks/envs/" in done.stdout) == (False, True)
+
+
+def test_a_vendored_package_imports_and_another_tools_lock_is_followed_where_it_fits(rig, tmp_path):
+    for name in ("as_locked", "as_needed"):
+        for version in (1, 2):
+            wheel(tmp_path / "index", version, name)
+    locked = "".join(f'[[package]]\nname = "{name}"\nversion = "1"\n' for name in ("as_locked", "as_needed"))
+    files = {
+        "pyproject.toml": project_file("mine", "as-locked", "as-needed>1"),
+        "poetry.lock": locked,
+        "lib/lib/__init__.py": "X = 7",
+    }
+    files["lib/setup.py"] = "import setuptools\nsetuptools.setup(name='lib', packages=['lib'])"
+    line = "python -c 'import lib, as_locked as a, as_needed as b; print(lib.X, a.VERSION, b.VERSION)'"
+    options = "--pip=-e ./lib", f"--pip=--find-links {tmp_path / 'index'}"
+    assert train(rig, write(tmp_path / "project", files), line, *options).stdout == "7 1 2\n"
+
+
+def test_a_set_up_that_installs_the_projects_code_never_leaves_a_run_with_older_code(rig, tmp_path):
+    for number in "12":
+        write(tmp_path, {"lib/pyproject.toml": project_file("mine") + HATCH, "lib/mine.py": f"print({number})"})
+        assert train(rig, tmp_path, "python -m mine", "--setup", "uv pip install -e lib").stdout == f"{number}\n"
 
 
 class Private(http.server.SimpleHTTPRequestHandler):

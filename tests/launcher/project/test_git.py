@@ -39,7 +39,8 @@ def test_submodules_nested_repositories_and_worktrees_have_their_own_rules(tmp_p
     for name in ("clone", "ignored"):
         git(root, "clone", library, name)
     write(root, {"sub/build/x": "", "sub/new.log": "", "clone/build/x": "", "b.log": ""})
-    assert synced(root) == {"a.py", "sub/lib.log", "sub/new.log", "clone/lib.log"}
+    write(root, {"copied/.git": "gitdir: ../gone", "copied/c.py": ""})
+    assert synced(root) == {"a.py", "sub/lib.log", "sub/new.log", "clone/lib.log", "copied/c.py"}
     assert left_out.excluded(root, ["sub/build/y", "sub/y.log", "y.log", "y"]) == {"sub/build/y", "y.log"}
     assert synced(write(tmp_path / "other", {"c.py": "", "c.log": ""})) == {"a.py", "c.py"}
 

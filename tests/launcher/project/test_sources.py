@@ -24,6 +24,7 @@ def packages(root, files=None, command=("python", "a.py"), **options):
         ({"pyproject.toml": PYPROJECT, "requirements.txt": ""}, "pyproject.toml"),
         ({"pyproject.toml": "[tool.ruff]", "Requirements.txt": ""}, "Requirements.txt"),
         ({"pyproject.toml": '[project]\nname = "mine"'}, ""),
+        ({"uv.lock": "", "pyproject.toml": "[project]\ndependencies = []", "requirements.txt": ""}, "requirements.txt"),
         ({}, ""),
     ],
 )
@@ -51,10 +52,12 @@ def test_python_is_the_projects_else_ours(tmp_path):
 
 
 BUILT = PYPROJECT + '[build-system]\nrequires = ["hatchling"]\n'
+POETRY = PYPROJECT + '[build-system]\nbuild-backend = "poetry.core.masonry.api"'
 WORKSPACE = {
     "pyproject.toml": '[tool.uv.workspace]\nmembers = ["libs/*"]\nexclude = ["libs/old"]',
-    "libs/a/pyproject.toml": PYPROJECT + "optional-dependencies.x = []",
-    **{f"libs/{name}/pyproject.toml": PYPROJECT for name in ("b", "old", "b/example")},
+    "libs/a/pyproject.toml": PYPROJECT + "optional-dependencies.x = []\n[build-system]",
+    "libs/scripts/pyproject.toml": PYPROJECT,
+    **{f"libs/{name}/pyproject.toml": BUILT for name in ("b", "old", "b/example")},
 }
 
 
@@ -67,6 +70,8 @@ WORKSPACE = {
         ({"setup.py": "import setuptools"}, {"extras": ("x", "y")}, (".[x,y]",)),
         ({"setup.py": "import setuptools", "requirements.txt": ""}, {}, ()),
         ({"setup.py": "download_data()"}, {}, ()),
+        ({"pyproject.toml": POETRY}, {}, ()),
+        ({"pyproject.toml": POETRY, "src/mine/__init__.py": ""}, {}, (".",)),
         (WORKSPACE, {"extras": ("X",)}, ("./libs/a[X]", "./libs/b")),
     ],
 )
@@ -104,3 +109,16 @@ def test_an_included_list_may_name_one_above_it_and_a_comment_anything(tmp_path)
         "b.txt": "",
     }
     assert packages(tmp_path, files).logins == ()
+
+
+def test_a_list_that_the_build_reads_changes_the_key(tmp_path):
+    first = packages(tmp_path, {"setup.py": "import setuptools", "requirements/base.txt": "six"}).key
+    assert packages(tmp_path, {"requirements/base.txt": "idna"}).key != first
+
+
+def test_a_login_gets_the_variables_that_it_names(tmp_path):
+    needs = 'dependencies = ["a @ git+https://${WHO}:${TOKEN}@example.com/a", "b @ file:///${PROJECT_ROOT}/b"]'
+    found = packages(
+        tmp_path, {"pyproject.toml": f"[project]\n{needs}"}, secrets=("TOKEN",), env={"WHO": "me", "X": ""}
+    )
+    assert (found.logins, found.env) == (("https://${WHO}:${TOKEN}@example.com",), {"WHO": "me"})
