@@ -76,6 +76,7 @@ def test_every_attempt_gets_the_same_run_and_the_log_is_followed_through_them(ri
 
 
 def test_cron_recovers_a_run_whose_watcher_was_killed_and_a_destroy_is_final(rig):
+    rig.configure("local", watcher=False)
     job = Counter(rig, "orphan")
     train = rig.popen("tpus", *job.train("--up"))
     job.waits(1)
@@ -111,7 +112,7 @@ def test_a_job_saves_while_systemd_shuts_its_host_down(rig):
 
 
 def test_a_budget_saves_and_releases_with_no_watcher_alive(rig):
-    rig.configure("local", hourlyRate=3600)
+    rig.configure("local", hourlyRate=3600, watcher=False)
     rig.up()
     cluster, job = rig.cluster(), Counter(rig, "capped")
     rig.tpus(*job.train("--max-cost", "12", "--detach"))

@@ -165,7 +165,7 @@ def test_force_gives_up_files_that_fail_to_save(rig):
 
 
 def test_a_host_that_does_not_answer_holds_a_teardown_up_only_for_a_while(rig, monkeypatch, caplog):
-    rig.configure("local", hosts=2)
+    rig.configure("local", hosts=2, watcher=False)
     start_job(rig)
     wait_for(lambda: len(list(rig.bucket.glob("runs/precious/attempts/1/status/*"))) == 2)
     rig.tpus("preempt", "--host", "1")
