@@ -112,9 +112,9 @@ class Stack:
     ) -> None:
         scale_stack(self._stack, accelerator, hosts, strings("zones", zones), stop, _consent(force))
 
-    def preempt(self, hosts: HostChoice = None, *, notice: Duration = 0) -> None:
+    def preempt(self, hosts: HostChoice = None, *, notice: Duration = 0, slice: int | None = None) -> None:
         """For a local stack."""
-        preempt_hosts(self._stack, hosts, seconds("notice", notice))
+        preempt_hosts(self._stack, hosts, seconds("notice", notice), slice)
 
     def cluster(self) -> Cluster:
         """What the last `up` made: hosts, bucket and price."""

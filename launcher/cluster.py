@@ -7,12 +7,14 @@ from typing import Literal
 from launcher.common.records import Record, Value
 
 Kind = Literal["local", "tpu", "gpu"]
+Api = Literal["tpu", "compute"]  # the Cloud TPU API, or Compute Engine
 ReleaseCause = Literal["destroy", "stop", "deadline", "idle", "budget"]
 HostChoice = str | int | Sequence[int] | None  # "all", a number, or several
 # By these, the launcher tells the Pulumi program which lease it expects, as JSON, and which zone to use.
 LEASE_VARIABLE = "LAUNCHER_LEASE"
 ZONE_VARIABLE = "LAUNCHER_ZONE"
 DEFER_VARIABLE = "LAUNCHER_DEFER_MACHINES"  # has it declare all but the machines, which a queued run's watcher makes
+INSIDE_VARIABLE = "LAUNCHER_INSIDE_NETWORK"  # set for the cloud watcher, which uses our hosts' internal addresses
 
 
 class Price(Value, frozen=True, kw_only=True):
@@ -53,6 +55,18 @@ class CloudWatcher(Value, frozen=True, kw_only=True):
     notify_secret: str  # the path of the one secret that it can read, or a folder
 
 
+class Candidate(Value, frozen=True, kw_only=True):
+    """An accelerator in a zone, which a stack may get."""
+
+    accelerator: str
+    zone: str
+    price: Price
+
+    @property
+    def place(self) -> str:
+        return f"{self.zone}/{self.accelerator}"
+
+
 class Cluster(Record, frozen=True, kw_only=True):
     """A stack's machines as of the last `up` or recovery. Live state and addresses come from `Machines.observe`."""
 
@@ -76,6 +90,21 @@ class Cluster(Record, frozen=True, kw_only=True):
     mount_bucket: bool = True  # whether jobs get the checkpoint folder as a mount
     idle_minutes: float | None = None
     watcher: CloudWatcher | None = None
+    slices: int = 1  # `hosts` are those of slice 0, then those of slice 1, and so on
+    api: Api = "tpu"  # that gives a TPU
+    flex_start: bool = False
+    existing: bool = False  # someone else made the machine, and `name` is theirs
+    has_base: bool = True  # False for an existing machine that has only a bucket
+    candidates: tuple[Candidate, ...] = ()  # all that it may get, where they wait in line together or differ in shape
+
+    @property
+    def place(self) -> str:
+        """Tells it from the stack's other candidates."""
+        return f"{self.zone}/{self.accelerator}"
+
+    @property
+    def hosts_per_slice(self) -> int:
+        return len(self.hosts) // self.slices
 
 
 class MachineState(StrEnum):
@@ -98,6 +127,7 @@ class Observed(Value, frozen=True, kw_only=True):
     since: float | None = None  # when that share last changed, where the cloud tells
     changes: tuple[tuple[float, float], ...] = ()  # each VM's last start and stop: when, and the step in the share
     has_times: bool = True  # False for a TPU, whose starts and stops only its hosts' signs of life can date
+    save_at: float | None = None  # when a job must start to save, since the machines' flex-start time is nearly up
 
 
 GONE = (MachineState.PREEMPTED, MachineState.MISSING)

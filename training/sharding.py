@@ -1,6 +1,7 @@
 """Fits the mesh, the weights and the batch to the devices at hand."""
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,14 +40,16 @@ def mesh_shape(config: Config, devices: int, slices: int = 1) -> tuple[int, int,
 
 def make_mesh(config: Config) -> Mesh:
     on_tpu = jax.default_backend() == "tpu"
-    slices = len({getattr(device, "slice_index", 0) for device in jax.devices()}) if on_tpu else 1
+    slices = int(os.environ.get("MEGASCALE_NUM_SLICES", "1"))  # which is all that tells local slices apart
+    if on_tpu:
+        slices = len({getattr(device, "slice_index", 0) for device in jax.devices()})
     shape = data, fsdp, tensor = mesh_shape(config, jax.device_count(), slices)
-    if slices > 1:
+    if on_tpu and slices > 1:
         each = (data // slices, fsdp, tensor)
         devices = mesh_utils.create_hybrid_device_mesh(each, (slices, 1, 1), allow_split_physical_axes=True)
     elif on_tpu:
         devices = mesh_utils.create_device_mesh(shape, allow_split_physical_axes=True)
-    else:  # in order of host, so that the tensor axis stays on one host's fast links
+    else:  # in order of host, so that the tensor axis stays within a host, and only the data axis spans slices
         devices = np.reshape(np.array(jax.devices()), shape)
     return Mesh(devices, AXES, axis_types=(AxisType.Auto,) * 3)
 

@@ -5,7 +5,7 @@ A component imports its resources only when it is made, since parts of Google's 
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Required, TypedDict, Unpack
+from typing import Any, Literal, Required, TypedDict, Unpack
 
 import msgspec
 import pulumi
@@ -60,37 +60,49 @@ class CloudArgs(MachineArgs, total=False):
     """True mounts the whole bucket, and False nothing. By default, only a job's checkpoint folder is mounted."""
     external_ips: bool
     """True by default. Without them, hosts are reached through IAP."""
+    flex_start: bool
+    """Wait in line, and then run unpreempted for up to a week."""
+    queue_hours: float
+    """How long to wait in line. 6 by default."""
+    image_family: str
+    """For VMs of Compute Engine: a FAMILY of Google's images, or PROJECT/FAMILY."""
+    boot_disk_gb: int
+    """For those too. 200 by default."""
+    existing: str
+    """The name of a TPU or a VM that someone else made. It is never deleted, replaced or stopped."""
+    bucket: str
+    """For an existing machine: a bucket to use in place of a base."""
 
 
 class TpuArgs(CloudArgs, total=False):
-    accelerator: Required[str]
-    """Such as v4-32 or v5e-16. `tpus catalog` lists them."""
+    accelerator: Required[str | Sequence[str]]
+    """Such as v4-32 or v5e-16, or several in order of preference. `tpus catalog` lists them."""
     queued: bool
     """Wait in line for capacity."""
-    queue_hours: float
-    """How long to wait in line. 6 by default."""
+    slices: int
+    """The number of equal slices that make up one job. 1 by default."""
+    api: Literal["tpu", "compute"]
+    """Which of Google's APIs gives the TPU. By default the Cloud TPU API, or Compute Engine for TPU7x."""
     runtime_version: str
     """By default, the usual one for the TPU's generation."""
 
 
 class GpuArgs(CloudArgs, total=False):
-    accelerator: str
-    """Such as l4 or a100x8. Without it, give `machine_type`."""
+    accelerator: str | Sequence[str]
+    """Such as l4 or a100x8, or several in order of preference. Without it, give `machine_type`."""
     hosts: int
     """The number of VMs. 1 by default."""
     machine_type: str
     gpu_type: str
     """For an N1 machine type, such as nvidia-tesla-t4."""
     gpu_count: int
-    image_family: str
-    """FAMILY of Google's deep learning images, or PROJECT/FAMILY."""
-    boot_disk_gb: int
-    """200 by default."""
 
 
 class LocalArgs(MachineArgs, total=False):
     hosts: int
-    """2 by default."""
+    """In each slice. 2 by default."""
+    slices: int
+    """1 by default."""
 
 
 def _settings(args: Mapping[str, object]) -> dict[str, str]:
@@ -144,7 +156,11 @@ class _Machines(ComponentResource):
             config = _parse(settings := _settings(args))
             if not isinstance(config, ComputeConfig) or config.kind != kind:
                 raise UsageError(f"{type(self).__name__} cannot make {args.get('accelerator')}. See: tpus catalog")
-            if kind == "tpu":
+            if config.existing:
+                from pulumi_tpu_stacks.existing_machine import create
+            elif config.is_cloud and not config.is_plain:
+                from pulumi_tpu_stacks.requested import create
+            elif kind == "tpu":
                 from pulumi_tpu_stacks.tpu import create
             elif kind == "gpu":
                 from pulumi_tpu_stacks.gpu import create

@@ -21,7 +21,7 @@ REWORDED = [
 
 
 def create(config: ComputeConfig, settings: Mapping[str, str], opts: ResourceOptions) -> Output[Cluster]:
-    placement = Placement(config, settings, "Instance", f"/dev/disk/by-id/google-{bodies.DATA_DEVICE}", opts)
+    placement = Placement(config, settings, "Instance", opts)
     if defers_machines():  # disks that a release left keep their files, and get new VMs
         path = GpuMachines(placement.cluster).path
         hosts = [host for host in placement.cluster.hosts if placement.exists(path(host.name, "disks"))]

@@ -16,7 +16,8 @@ from launcher.cluster import Cluster
 from launcher.history.presence import EXPIRY
 from launcher.history.queue import HEAD_START, QueueKeys
 from launcher.host.layout import LeaseKeys
-from launcher.machines.cloud import cloud_machines
+from launcher.machines import traits_of
+from launcher.machines.cloud import ReleaseCall, cloud_machines
 from launcher.machines.limit_jobs import job_name
 
 
@@ -27,11 +28,11 @@ def cron(deadline: float) -> str:
 
 
 def create_jobs(places: Sequence[Cluster], base: Base, opts: ResourceOptions) -> dict[str, Resource]:
-    """The jobs, by path. `places` are the machines as they would be in each zone."""
+    """The jobs, by path. `places` are the machines as they would be with each candidate."""
     cluster, jobs = places[0], dict[str, Resource]()
 
     def path(purpose: str) -> str:
-        name = job_name(cluster.name, cluster.lease.id, purpose)
+        name = job_name(cluster, purpose)
         return f"projects/{base.project}/locations/{base.limits_region}/jobs/{name}"
 
     def add(purpose: str, schedule: str, target: gcp.cloudscheduler.JobHttpTargetArgsDict, retries: int) -> None:
@@ -49,15 +50,39 @@ def create_jobs(places: Sequence[Cluster], base: Base, opts: ResourceOptions) ->
             opts=opts.merge(after_first),
         )
 
-    timed = [place for place in places if cluster.lease.deadline and not cloud_machines(place).traits.holds_deadline]
-    purposes = [*(f"{place.zone}-deadline" for place in timed), "orders"]
-    add("orders", "* * * * *", _start_workflow(places, base, list(map(path, purposes))), retries=0)
-    for place, purpose in zip(timed, purposes, strict=False):
-        call = cloud_machines(place).release_call()  # sent by the job itself, so it needs neither bucket nor workflow
-        (target,) = call.targets
-        request: gcp.cloudscheduler.JobHttpTargetArgsDict = {"http_method": call.method, "uri": call.zone_url + target}
+    # A deadline's job sends its one request itself, so it needs neither the bucket nor the workflow.
+    timed = [place for place in places if cluster.lease.deadline and not traits_of(place).holds_deadline]
+    deadlines: dict[str, gcp.cloudscheduler.JobHttpTargetArgsDict] = {}
+    for zone in dict.fromkeys(place.zone for place in timed):
+        calls = [cloud_machines(place).release_call() for place in timed if place.zone == zone]
+        for number, (url, method) in enumerate({url: call.method for call in calls for url in call.urls}.items()):
+            deadlines[f"{zone}{f'-{number}' * bool(number)}-deadline"] = {"http_method": method, "uri": url}
+    add("orders", "* * * * *", _start_workflow(places, base, list(map(path, [*deadlines, "orders"]))), retries=0)
+    for purpose, request in deadlines.items():
         add(purpose, cron(cluster.lease.deadline or 0), request, retries=5)
     return jobs
+
+
+def _release_argument(calls: Sequence[ReleaseCall]) -> dict[str, object]:
+    """Machines that have the same names in every zone are named just once, since a run's arguments must be small."""
+    zones, targets, resources = (
+        list(dict.fromkeys(call.zone_url for call in calls)),
+        calls[0].targets,
+        calls[0].resources,
+    )
+    if any(call.targets != targets for call in calls):
+        zones, targets = [""], list(dict.fromkeys(url for call in calls for url in call.urls))
+        resources = list(dict.fromkeys(call.zone_url + each for call in calls for each in call.resources))
+    argument = {"method": calls[0].method, "zones": zones, "targets": targets, "resources": resources}
+    return {**argument, "permission": calls[0].permission} if targets else {**argument}
+
+
+def _race_argument(places: Sequence[Cluster]) -> dict[str, object]:
+    return {
+        "bucket": places[0].store.removeprefix("gs://"),
+        "winner": LeaseKeys(places[0].lease.id).winner,
+        "entrants": [{"place": each.place, "urls": cloud_machines(each).release_call().urls} for each in places],
+    }
 
 
 def _queue_argument(cluster: Cluster) -> dict[str, object]:
@@ -80,14 +105,11 @@ def _start_workflow(places: Sequence[Cluster], base: Base, jobs: list[str]) -> g
     argument = {
         "deadline": lease.deadline or 0,
         "orders": [f"{objects}/{quote(LeaseKeys(lease.id).order(cause), safe='')}" for cause in ("budget", "idle")],
-        "method": calls[0].method,
-        "zones": [call.zone_url for call in calls],
-        "targets": calls[0].targets,
-        "permission": calls[0].permission,
+        **_release_argument(calls),
         "access_test": f"https://cloudresourcemanager.googleapis.com/v1/projects/{base.project}:testIamPermissions",
-        "resources": calls[0].resources,
         "jobs": [f"https://cloudscheduler.googleapis.com/v1/{job}" for job in jobs],
         "queue": _queue_argument(places[0]),
+        **({"race": _race_argument(places)} if places[0].queued else {}),
     }
     return {
         "http_method": "POST",

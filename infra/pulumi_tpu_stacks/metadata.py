@@ -9,20 +9,22 @@ from launcher.cluster import Cluster
 from launcher.machines import endpoints
 from launcher.machines.cloud import cloud_machines
 from launcher.machines.config import ComputeConfig
+from launcher.machines.gpu.request import DATA_DEVICE
+from launcher.machines.kinds import full_kind
 from launcher.machines.settings import refuse
 from launcher.ssh import identity
 from pulumi_tpu_stacks import startup
 from pulumi_tpu_stacks.guest import settings
 
 
-def entries(cluster: Cluster, config: ComputeConfig, before: Mapping[str, str], disk_device: str) -> dict[str, str]:
+def entries(cluster: Cluster, config: ComputeConfig, before: Mapping[str, str]) -> dict[str, str]:
     """`before` is the metadata in Pulumi's state."""
     disk_path, disk_mode = cloud_machines(cluster).data_disk(config)
     boot: settings.Boot = {
         "user": cluster.user,
         "family": config.shape.family,
         "disk": config.disk,
-        "device": disk_device,
+        "device": f"/dev/disk/by-id/google-{'persistent-disk-1' if full_kind(config) == 'tpu' else DATA_DEVICE}",
         "writable": bool(config.disk) and disk_mode == "READ_WRITE",
         "bucket": cluster.store.removeprefix("gs://") if config.mount_bucket else None,
     }
@@ -33,6 +35,12 @@ def entries(cluster: Cluster, config: ComputeConfig, before: Mapping[str, str], 
         "minutes": config.idle_minutes,
         "hosts": config.hosts,
     }
+    if config.slices > 1:
+        idle["slices"] = config.slices
+    if full_kind(config) != config.kind:
+        idle["by_name"] = True
+    if cluster.candidates:
+        idle["place"] = cluster.place
     values = {
         "ssh-keys": before.get("ssh-keys") or endpoints.with_key("", cluster.user, identity.public_key()),
         "enable-oslogin": "FALSE",
@@ -41,6 +49,9 @@ def entries(cluster: Cluster, config: ComputeConfig, before: Mapping[str, str], 
         settings.BOOT: json.dumps(boot),
         settings.IDLE: json.dumps(idle),
     }
+    if config.queued:
+        race: settings.Race = {"store": cluster.store, "lease": cluster.lease.id, "place": cluster.place}
+        values[settings.RACE] = json.dumps(race)
     if config.disk and json.loads(before.get(settings.BOOT, "{}")).get("disk") == config.disk:
         values[settings.UNUSED_DISK] = before.get(settings.UNUSED_DISK, "no")
     elif config.disk:

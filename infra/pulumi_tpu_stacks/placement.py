@@ -1,35 +1,29 @@
-"""What TPUs and GPU VMs share: choosing the lease and the zone, and declaring all that must exist before the machines.
+"""What plain TPUs and GPU VMs share: choosing their zone, and the names and options of their resources.
 
 A watcher replaces and moves machines without telling Pulumi, so the cloud is asked what exists. A sound machine that
 the state lacks is imported, and no second one is made.
 """
 
-import os
 from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
-from zlib import crc32
 
 import pulumi
 from pulumi import Resource, ResourceOptions
 
-from launcher.cluster import ZONE_VARIABLE, Cluster
+from launcher.cluster import Cluster
 from launcher.common import naming
-from launcher.common.errors import UsageError
-from launcher.common.records import decode
-from launcher.machines import catalog, lifecycle, zones
+from launcher.machines import lifecycle
 from launcher.machines.cloud import Survey, cloud_machines
 from launcher.machines.config import ComputeConfig
 from launcher.machines.found import Found
-from launcher.machines.planned import planned_cluster
-from launcher.machines.requests import Request, Requests
-from launcher.machines.settings import refuse
-from pulumi_tpu_stacks import context, limits, metadata, watcher
+from launcher.machines.requests import Request
+from pulumi_tpu_stacks import metadata
+from pulumi_tpu_stacks.groundwork import Groundwork
 from pulumi_tpu_stacks.guest import settings as guest_settings
-from pulumi_tpu_stacks.previous_state import PreviousState, base_of, path_of
-from pulumi_tpu_stacks.records import LeaseResource, Meter, StoredRequests, choose_lease, earlier_lease
+from pulumi_tpu_stacks.previous_state import path_of
+from pulumi_tpu_stacks.records import Meter
 
-RESOURCE_TYPES = {"V2Vm": "a plain TPU", "QueuedResource": "a queued TPU", "Instance": "GPU VMs"}
 LEASE_LABEL = f'labels["{naming.LEASE_LABEL}"]'
 MOUNTS = f'metadata["{guest_settings.BOOT}"]'  # read at boot only
 SSH_KEYS = 'metadata["ssh-keys"]'  # teammates add theirs
@@ -41,79 +35,34 @@ UPDATED_LATER = ["labels", "effectiveLabels", "pulumiLabels", "metadata", "desir
 
 class Placement:
     def __init__(
-        self,
-        config: ComputeConfig,
-        settings: Mapping[str, str],
-        resource_type: str,
-        disk_device: str,
-        opts: ResourceOptions,
+        self, config: ComputeConfig, settings: Mapping[str, str], resource_type: str, opts: ResourceOptions
     ) -> None:
-        """`disk_device` is where a host finds the config's `disk`."""
-        self.config, self.opts, self.state, self._disk_device = config, opts, PreviousState(), disk_device
-        self.base = base = base_of(config.base)
-        self._launchers_zone = os.environ.get(ZONE_VARIABLE)  # `tpus up` names a zone for every update
-        self._check(resource_type)
-        allowed, self.owner = zones.allowed_zones(config, base), context.owner()
-        earlier, self.lease = earlier_lease(self.state, base.store), choose_lease(config, self.state, base.store)
-        self.is_new_lease = earlier is None or earlier.id != self.lease.id
+        self.ground = ground = Groundwork(config, resource_type, opts)
+        self.config, self.opts, self.state, self.base = config, opts, ground.state, ground.base
+        allowed, earlier = [candidate.zone for candidate in ground.candidates], ground.earlier
+        self.is_new_lease = earlier is None or earlier.id != ground.lease.id
         previous = next(iter(self.state.of_type(resource_type).values()), {})
         self.found: list[Found] = []
         self._kept: set[str] = set()  # the paths of what exists and stays
         survey = self._survey(allowed) if earlier else Survey("", [], [])
-        zone = self._launchers_zone or survey.zone or self._earlier_zone(previous) or allowed[0]
-        self._warn_of_region(zone)
-        self.cluster = self._cluster_in(zone)
-        self.machines = cloud_machines(self.cluster)
-        self.request = self.machines.request(config, base)
-        self.metadata = metadata.entries(self.cluster, config, previous.get("metadata") or {}, disk_device)
+        zone = ground.launchers_zone or survey.zone or self._earlier_zone(previous) or allowed[0]
+        ground.warn_of_region(zone)
 
-        lease = LeaseResource(self.cluster, settings, opts)
-        after_lease = opts.merge(ResourceOptions(depends_on=[lease]))
-        places = [self._cluster_in(each) for each in dict.fromkeys([*allowed, zone])]
-        watchers = [watcher.create_job(self.cluster, base, after_lease)] if self.cluster.watcher else []
-        jobs = limits.create_jobs(places, base, after_lease.merge(ResourceOptions(depends_on=watchers)))
-        requests = Requests(
-            zones=tuple(Request(cluster=each, body=cloud_machines(each).request(config, base)) for each in places),
-            metadata=self.metadata,
-            limit_jobs=tuple(jobs),
-        )
-        # Once the requests are stored a watcher may send them, so the limits and the networks come first.
-        before = [lease, *jobs.values(), *self._subnets(places, after_lease)]
-        self.prerequisites = [*before, StoredRequests(requests, opts.merge(ResourceOptions(depends_on=before)))]
+        self.cluster = ground.cluster_in(zone)
+        self.request = cloud_machines(self.cluster).request(config, self.base)
+        self.metadata = metadata.entries(self.cluster, config, previous.get("metadata") or {})
+        places = map(ground.cluster_in, dict.fromkeys([*allowed, zone]))
+        requests = [Request(cluster=each, body=cloud_machines(each).request(config, self.base)) for each in places]
+        self.prerequisites = ground.declare(self.cluster, settings, requests, self.metadata)
 
     def meter_without_machines(self, disks: Sequence[Resource] = ()) -> pulumi.Output[Cluster]:
         opts = self.opts.merge(ResourceOptions(depends_on=[*self.prerequisites, *disks]))
         return Meter(self.cluster, [], opts).cluster_with_addresses
 
-    def _cluster_in(self, zone: str) -> Cluster:
-        return planned_cluster(self.config, pulumi.get_stack(), self.owner, self.lease, self.base, zone)
-
-    def _check(self, resource_type: str) -> None:
-        base, name = self.base, self.config.base
-        if not base.has_requests_bucket:
-            raise UsageError(f"The base stack {name} is from an earlier release. Update it with: pulumi up -s {name}")
-        if self.config.watcher and not base.watcher_account:
-            pulumi.log.warn(
-                f"The base stack {name} is from an earlier release, so this stack gets no cloud watcher. "
-                f"Update it with `pulumi up -s {name}`, and then this stack."
-            )
-        if (project := pulumi.Config("gcp").get("project")) and project != base.project:
-            refuse("gcp:project", f"base stack {name} is in another project. Did you mean {base.project}?")
-        others = [kind for kind in RESOURCE_TYPES if kind != resource_type and self.state.of_type(kind)]
-        if others and not self._launchers_zone:  # `tpus up` removes them beforehand
-            # Pulumi would make the new ones first, and leave the old ones without their limits if that failed.
-            problem = (
-                f"`pulumi up` cannot turn {RESOURCE_TYPES[others[0]]} into {RESOURCE_TYPES[resource_type]}. "
-                f"Use `tpus up`, or first run: pulumi destroy -s {pulumi.get_stack()}"
-            )
-            if not pulumi.runtime.is_dry_run():
-                refuse("accelerator" if "Instance" in (others[0], resource_type) else "queued", problem)
-            pulumi.log.warn(problem)
-
     def _survey(self, allowed: list[str]) -> Survey:
         """Look at what exists, and delete what is outside the state and cannot be imported."""
-        in_state, published = self.state.paths(), lifecycle.published(self.base.store, self.owner)
-        machines = cloud_machines(self._cluster_in(allowed[0]))
+        in_state, published = self.state.paths(), lifecycle.published(self.base.store, self.ground.owner)
+        machines = cloud_machines(self.ground.cluster_in(allowed[0]))
 
         def survey(found: list[Found]) -> Survey:
             return machines.survey(self.config, found, in_state, published.zone if published else "")
@@ -125,7 +74,8 @@ class Placement:
 
         self.found = machines.find(allowed)
         for item in unfit_strays(self.found):
-            pulumi.log.warn(f"This update deletes the {item.kind} {item.name} in {item.zone}, which is {item.state}.")
+            kind = "queued request" if item.kind == "queued" else item.kind
+            pulumi.log.warn(f"This update deletes the {kind} {item.name} in {item.zone}, which is {item.state}.")
         if unfit_strays(self.found) and not pulumi.runtime.is_dry_run():
             cloud_machines(published or machines.cluster).clear(unfit_strays, allowed)
             self.found = machines.find(allowed)
@@ -135,13 +85,12 @@ class Placement:
 
     def _is_request_unchanged(self, zone: str) -> bool:
         """Whether a machine made from the last update's request for that zone is the one that the config asks for."""
-        text = self.state.get("Requests", "requests").get("requests")
-        stored = decode(text.encode(), Requests, "The stack's requests") if text else None
+        stored = self.ground.earlier_requests
         before = next((each.body for each in stored.zones if each.cluster.zone == zone), None) if stored else None
         if stored is None or before is None:
             return False
-        cluster = self._cluster_in(zone)
-        boot = metadata.entries(cluster, self.config, stored.metadata, self._disk_device)[guest_settings.BOOT]
+        cluster = self.ground.cluster_in(zone)
+        boot = metadata.entries(cluster, self.config, stored.metadata)[guest_settings.BOOT]
         now = cloud_machines(cluster).request(self.config, self.base)
         return boot == stored.metadata[guest_settings.BOOT] and all(
             before.get(part) == now.get(part) for part in ("node", "tier", "instance")
@@ -151,24 +100,6 @@ class Placement:
         """The zone in Pulumi's state. Only another accelerator, which replaces the machines anyway, may leave it."""
         same_type = (previous.get("labels") or {}).get(naming.ACCELERATOR_LABEL) == self.config.accelerator
         return zone if (zone := previous.get("zone")) and (zone in self.config.zones or same_type) else None
-
-    def _warn_of_region(self, zone: str) -> None:
-        if warning := zones.transfer_warning(self.base, zone):
-            if not self.config.allow_cross_region:
-                refuse("zones", f"{warning}. Set `base` to a base stack there, or set allowCrossRegion to true.")
-            if not self._launchers_zone:  # `tpus up` has said so itself
-                pulumi.log.warn(f"{warning}.")
-
-    def _subnets(self, places: Sequence[Cluster], opts: ResourceOptions) -> list[Resource]:
-        """A subnet of the stack's own in each of its regions but the base's."""
-        made: list[Resource] = []
-        for region in sorted({catalog.region_of(each.zone) for each in places} - {self.base.region}):
-            from pulumi_tpu_stacks import network
-
-            addresses = network.GUEST_RANGES[crc32(f"{self.owner}/{region}".encode()) % len(network.GUEST_RANGES)]
-            name, nat = self.cluster.name, not self.config.external_ips
-            made += network.subnet(name, self.base.project, self.base.network, region, addresses, nat, opts)[1]
-        return made
 
     def declare(self, kind: str, stem: str, path: str, reworded: list[str], **more: Any) -> tuple[str, ResourceOptions]:
         """The Pulumi name and options for the resource at `path`, which is imported if it exists outside the state.

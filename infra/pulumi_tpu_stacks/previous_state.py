@@ -17,7 +17,6 @@ type Outputs = dict[str, Any]
 
 _PATHS = {
     "V2Vm": "projects/{project}/locations/{zone}/nodes/{name}",
-    "QueuedResource": "{path}",
     "Instance": "projects/{project}/zones/{zone}/instances/{name}",
     "Disk": "projects/{project}/zones/{zone}/disks/{name}",
 }
@@ -59,7 +58,7 @@ class PreviousState:
         return self.of_type(kind).get(name, {})
 
     def paths(self) -> set[str]:
-        """Google's paths of the machines, queued requests and disks."""
+        """Google's paths of the plain machines and their disks."""
         return {path_of(kind, outputs) for kind in _PATHS for outputs in self.of_type(kind).values()}
 
 

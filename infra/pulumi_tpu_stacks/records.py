@@ -56,7 +56,7 @@ class LeaseResource(Resource, module=NAME, name="Lease"):
             "stack": cluster.stack,
             "owner": cluster.owner,
             "store": cluster.store,
-            "project": cluster.project,
+            "project": "" if cluster.existing else cluster.project,  # where a destroy looks for machines to delete
             "accelerator": cluster.accelerator,
             "price": encode(cluster.price).decode(),
             "config": json.dumps(settings),  # a teardown goes by these, whatever has happened to the stack's file
@@ -78,11 +78,10 @@ class Meter(Resource, module=NAME, name="Meter"):
 
     cluster_with_addresses: Output[Cluster]
 
-    def __init__(self, planned: Cluster, made: Sequence[Output[str]], opts: ResourceOptions) -> None:
+    def __init__(self, planned: Cluster | Output[Cluster], made: Sequence[Output[str]], opts: ResourceOptions) -> None:
         """`made` resolve once the machines exist. Addresses are asked for, since recovery changes them unseen."""
-        cluster = Output.all(*made).apply(
-            lambda _: replace(planned, hosts=machines_of(planned).observe().hosts or planned.hosts)
-        )
+        known = planned if isinstance(planned, Output) else Output.all(*made).apply(lambda _: planned)
+        cluster = known.apply(lambda it: replace(it, hosts=machines_of(it).observe().hosts or it.hosts))
         props = {"cluster": cluster.apply(lambda it: encode(it).decode()), **deferred_property()}
         super().__init__(MeterProvider(), "meter", props, opts)
         self.cluster_with_addresses = cluster

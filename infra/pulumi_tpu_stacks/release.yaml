@@ -5,6 +5,7 @@
 #   permission, which those requests need, and access_test: the URL that tells whether this workflow holds it
 #   queue     where the stack's queue is, as history/queue.py lays it out, and the URL of its cloud watcher's job
 #   resources, the machines after each zone's URL, and jobs: the Scheduler jobs to delete once nothing needs them
+#   race      for machines that wait in line: the object that names the winner, and the URLs that cancel each entrant
 # One failed call never keeps the others from being made. The run then ends as failed, which `tpus status` reports.
 main:
   params: [args]
@@ -93,6 +94,21 @@ main:
                                                 - keep_release_error:
                                                     assign:
                                                       - failure: ${release_error}
+    - settle_any_race:
+        switch:
+          - condition: ${"race" in args and not(due)}
+            steps:
+              - try_settling:
+                  try:
+                    call: cancel_losers
+                    args:
+                      race: ${args.race}
+                  except:
+                    as: race_error
+                    steps:
+                      - keep_race_error:
+                          assign:
+                            - failure: ${race_error}
     - look_after_queue:
         switch:
           - condition: ${default(map.get(args, ["queue", "watcher"]), "") != ""}
@@ -144,6 +160,51 @@ main:
                       raise: ${"its account lacks the permission " + args.permission}
     - finish:
         return: ${due}
+
+# Once a winner is named, deletes all other requests, until the process that waited says that none is left.
+cancel_losers:
+  params: [race]
+  steps:
+    - read_winner:
+        call: read_record
+        args:
+          bucket: ${race.bucket}
+          key: ${race.winner}
+        result: winner
+    - unless_open_or_settled:
+        switch:
+          - condition: ${winner == null}
+            return: false
+          - condition: ${default(map.get(winner, "settled"), false)}
+            return: false
+    - cancel_each:
+        for:
+          value: entrant
+          in: ${race.entrants}
+          steps:
+            - unless_it_won:
+                switch:
+                  - condition: ${entrant.place != winner.place}
+                    steps:
+                      - cancel_its_parts:
+                          for:
+                            value: url
+                            in: ${entrant.urls}
+                            steps:
+                              - try_cancelling:
+                                  try:
+                                    call: request_unless_missing
+                                    args:
+                                      method: DELETE
+                                      url: ${url}
+                                  except:
+                                    as: refusal
+                                    steps:
+                                      - leave_to_next_check:  # Google refuses while it makes the machines
+                                          assign:
+                                            - refusal: null
+    - finish:
+        return: true
 
 # Starts the cloud watcher for entries that are due and that no command attends to.
 # Returns true once it has been unable to start for a day.
@@ -433,7 +494,9 @@ end_check_unless_needed:
                             steps:
                               - unless_it_runs:
                                   switch:
-                                    - condition: ${default(map.get(machine, "status"), "") != "TERMINATED"}
+                                    - condition: ${get_type(map.get(machine, "status")) != "string"}
+                                      return: false
+                                    - condition: ${machine.status != "TERMINATED"}
                                       return: false
     - delete_each:
         for:

@@ -5,13 +5,15 @@ from pathlib import Path
 import pulumi_gcp as gcp
 from pulumi import Output
 
-from launcher.machines.limit_jobs import DELETE_TPU, STOP_VM, region_near
+from launcher.machines.limit_jobs import DELETE_GROUP, DELETE_TPU, DELETE_VM, STOP_VM, region_near
 from pulumi_tpu_stacks.accounts import Account, Accounts
 from pulumi_tpu_stacks.bucket import Bucket
 
 WORKFLOW = Path(__file__).with_name("release.yaml")
+RELEASE = [STOP_VM, DELETE_TPU, DELETE_VM, DELETE_GROUP, "compute.instanceGroups.delete"]
 # Besides the release itself: to see that it is done, to delete the check then, and to start the cloud watcher.
-CHECK = ["compute.instances.get", "tpu.nodes.get", "cloudscheduler.jobs.delete", "run.jobs.run", "run.executions.list"]
+CHECK = ["compute.instances.get", "compute.instanceGroupManagers.get", "tpu.nodes.get", "cloudscheduler.jobs.delete"]
+CHECK += ["run.jobs.run", "run.executions.list"]
 
 
 def create(
@@ -19,9 +21,7 @@ def create(
 ) -> tuple[Account, Output[str]]:
     """The account and the workflow's id."""
     account = accounts.create("limits", "Releases tpu-stacks machines at their limits")
-    role = accounts.custom_role(
-        "release-machines", "tpusRelease", "Delete TPUs and stop VMs", [STOP_VM, DELETE_TPU, *CHECK]
-    )
+    role = accounts.custom_role("release-machines", "tpusRelease", "Delete TPUs and stop VMs", [*RELEASE, *CHECK])
     accounts.grant(account, role, "releases")
     requests.grant(account, "roles/storage.objectViewer")
     requests.grant(account, "roles/storage.objectUser", ["reports"])

@@ -8,10 +8,9 @@ from pulumi import Input, Output, Resource, ResourceOptions
 import launcher.cloud_watcher
 from launcher.base_output import Base
 from launcher.bucket import requests_bucket_name
-from launcher.cluster import Cluster
+from launcher.cluster import INSIDE_VARIABLE, Cluster
 from launcher.common import naming
 from launcher.cost.watcher_time import MEMORY_MIB, VCPUS
-from launcher.machines.connect import INSIDE_VARIABLE
 from pulumi_tpu_stacks.accounts import Account, Accounts
 from pulumi_tpu_stacks.bucket import Bucket
 from pulumi_tpu_stacks.network import WATCHER_RANGE
@@ -27,6 +26,10 @@ _VERBS = {
     "compute.instances": "create delete get list start stop resume getGuestAttributes "
     "setLabels setMetadata setServiceAccount setTags",
     "compute.disks": "create delete get list setLabels use useReadOnly",
+    "compute.instanceGroupManagers": "create delete get list update",
+    "compute.instanceGroups": "create delete",
+    "compute.instanceTemplates": "useReadOnly",
+    "compute.resourcePolicies": "use",
     "compute.images": "useReadOnly",
     "compute.subnetworks": "use useExternalIp",
     "compute.zoneOperations": "get list",

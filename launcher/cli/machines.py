@@ -56,7 +56,7 @@ def list_(
     stack: Annotated[str | None, typer.Option("--stack", "-s", metavar="STACK", help="Only this stack's.")] = None,
     as_json: Json = False,
 ) -> None:
-    """List all machines and queued requests that tpu-stacks made, and mark those that no stack owns.
+    """List all machines, requests and groups that tpu-stacks made, and mark those that no stack owns.
 
     \b
     Example:
@@ -147,6 +147,7 @@ def preempt(
     stack: StackName = None,
     host: Hosts = None,
     notice: Annotated[float, duration_option("How long the job is warned before.")] = 0,
+    of_slice: Annotated[int | None, typer.Option("--slice", metavar="N", help="Only the hosts of this slice.")] = None,
     dry_run: DryRun = False,
 ) -> None:
     """Do to a local stack what Google does to a spot pod: notice, kill, disks lost.
@@ -158,6 +159,6 @@ def preempt(
     from launcher.stacks.change import plan_preempt, preempt_hosts
 
     if dry_run:
-        print_plan(plan_preempt(open_stack(stack), host, notice))
+        print_plan(plan_preempt(open_stack(stack), host, notice, of_slice))
     else:
-        preempt_hosts(open_stack(stack), host, notice)
+        preempt_hosts(open_stack(stack), host, notice, of_slice)

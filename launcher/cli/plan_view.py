@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 # What a compute stack's resources are to their user, by the last part of their Pulumi type.
 RESOURCES = {
     "V2Vm": "the TPU",
+    "RequestedMachines": "the machines",
     "QueuedResource": "the queued request for the TPU",
+    "InstanceTemplate": "a template for the VMs",
+    "ResourcePolicy": "the topology of a slice",
     "Instance": "the VM {name}",
     "Disk": "the disk {name}",
     "LocalHosts": "the local hosts",
@@ -44,17 +47,28 @@ def _cost(plan: "Plan") -> str:
     return text
 
 
-def _machines(cluster: "Cluster") -> str:
+def _machines(cluster: "Cluster") -> Iterator[str]:
     hosts = counted(len(cluster.hosts), "host")
+    slices = f"{cluster.slices} slices of " if cluster.slices > 1 else ""
+    tier = "flex-start" if cluster.flex_start else "spot" if cluster.spot else "on-demand"
     if not cluster.zone:
-        return f"Machines: {hosts} on this computer."
-    return f"Machines: {'spot' if cluster.spot else 'on-demand'} {cluster.accelerator} with {hosts}, in {cluster.zone}."
+        yield f"Machines: {slices}{counted(cluster.hosts_per_slice, 'host')} on this computer."
+    elif cluster.existing:
+        yield f"Machines: the existing {cluster.name}, a {cluster.accelerator} with {hosts}, in {cluster.zone}."
+    elif cluster.candidates:
+        yield f"Machines: {tier}, {'whichever is granted first' if cluster.queued else 'the first that is free'}:"
+        yield from (
+            f"  {slices}{it.accelerator} in {it.zone}, at {per_hour(it.price.hourly)}" for it in cluster.candidates
+        )
+    else:
+        hosts += " in all" if slices else ""
+        yield f"Machines: {slices}{tier} {cluster.accelerator} with {hosts}, in {cluster.zone}."
 
 
 def _resource(change: "Change") -> str:
     kind = change.type.rpartition(":")[2]
     if change.type.startswith("gcp:cloudscheduler"):
-        zone, is_deadline, _ = change.name.partition("-deadline")
+        zone, is_deadline, _ = re.sub(r"-\d+-deadline", "-deadline", change.name).partition("-deadline")
         purpose = f"enforces maxHours in {zone}" if is_deadline else "checks the limits and the queue"
         return f"the Cloud Scheduler job that {purpose}"
     if change.type.startswith("gcp:cloudrun"):
@@ -77,7 +91,7 @@ def as_text(plan: "Plan", machines: "Cluster | None" = None) -> Iterator[str]:
     for action, resource, causes in _rows(plan):
         yield f"  {action:8}{resource}{f' (changed: {causes})' if causes else ''}"
     if machines:
-        yield _machines(machines)
+        yield from _machines(machines)
     yield _cost(plan)
     yield from (f"Warning: {warning}" for warning in plan.warnings)
     if danger := _danger(plan):
@@ -94,7 +108,7 @@ def as_markdown(plan: "Plan", machines: "Cluster | None" = None) -> Iterator[str
     if danger := _danger(plan):
         yield f"> [!{'CAUTION' if plan.ends_run else 'WARNING'}]\n> **{_escaped(danger)}**\n"
     if machines:
-        yield f"{_escaped(_machines(machines))}\n"
+        yield from (f"{_escaped(line)}\n" for line in _machines(machines))
     yield f"{_escaped(_cost(plan))}\n"
     if plan.changes:
         yield "| Action | What | Because of |\n|---|---|---|"

@@ -99,6 +99,8 @@ def _headline(found: "StackStatus") -> str:
     elif found.state == "missing" and found.run and found.run.state == "starting":
         state = "no machines yet"
     place = f"{found.accelerator} in {found.zone}" if found.zone else "on this computer"
+    if found.slices > 1:
+        place = f"{found.slices} slices {'of ' * bool(found.zone)}{place}"
     words = [f"{found.stack}: {state}", place]
     if found.state in ("ready", "pending", "unknown") and found.hourly_usd != 0:
         words.append(per_hour(found.hourly_usd) + ("" if found.state == "ready" else " when running"))

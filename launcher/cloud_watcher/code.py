@@ -21,7 +21,7 @@ def _files() -> dict[str, bytes]:
 
 def upload(cluster: Cluster) -> str:
     """Returns the digest that names it. A cloud stack may get its watcher at any time, and `local` needs none."""
-    return _upload(cluster.store) if cluster.project else ""
+    return _upload(cluster.store) if cluster.project and cluster.has_base else ""
 
 
 @cache

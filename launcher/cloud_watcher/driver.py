@@ -1,7 +1,7 @@
 """The machines as the cloud watcher sees them.
 
 A job can write anything in the data bucket, and the cloud watcher has more rights than a job. So which machines there
-are, and where notifications go, is taken from the requests bucket alone. A run's record only chooses among the zones.
+are, and where notifications go, is taken from the requests bucket alone. A run's record only picks a candidate.
 """
 
 from launcher.cluster import Cluster
@@ -11,15 +11,15 @@ from launcher.runs import notify
 from launcher.runs.driver import StackDriver
 
 
-def requested_cluster(bucket_url: str, owner: str, zone: str = "") -> Cluster | None:
-    """The machines that the stack's last `up` asked for. `zone` is where they were last seen."""
+def requested_cluster(bucket_url: str, owner: str, place: str = "") -> Cluster | None:
+    """The machines that the stack's last `up` asked for. `place` is where they were last seen."""
     published = lifecycle.published(bucket_url, owner)
     if not bucket_url.startswith("gs://"):  # a local job has the user's own rights anyway
         return published
     if (stored := requests.latest(bucket_url, owner)) is None:
         return None
-    by_zone = {request.cluster.zone: request.cluster for request in stored.zones}
-    return by_zone.get(published.zone if published else zone) or stored.zones[0].cluster
+    by_place = {request.cluster.place: request.cluster for request in stored.zones}
+    return by_place.get(published.place if published else place) or stored.zones[0].cluster
 
 
 class CloudWatcherDriver(StackDriver):
@@ -28,7 +28,7 @@ class CloudWatcherDriver(StackDriver):
         self.urls = urls
 
     def latest(self) -> Cluster | None:
-        return requested_cluster(self.bucket.url, self.cluster.owner, self.cluster.zone)
+        return requested_cluster(self.bucket.url, self.cluster.owner, self.cluster.place)
 
     def follow(self, cluster: Cluster) -> None:
         if cluster.lease.id != self.cluster.lease.id:

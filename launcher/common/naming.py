@@ -9,6 +9,7 @@ OWNER_LABEL = "tpu-stacks-owner"
 STACK_LABEL = "tpu-stacks-stack"
 LEASE_LABEL = "tpu-stacks-lease"
 ACCELERATOR_LABEL = "tpu-stacks-accelerator"
+RUN_SECONDS_LABEL = "tpu-stacks-run-seconds"  # for how long a flex-start machine was asked for
 WORKER_TAG = "tpu-stacks-worker"  # the network tag that the firewall's rules name
 SECRET_NAME = r"[A-Za-z_][A-Za-z0-9_]{0,254}"  # both a variable's name and an id in Secret Manager
 
@@ -32,6 +33,11 @@ def check_stack_name(stack: str) -> None:
 def machine_name(stack: str, owner: str) -> str:
     """A TPU node's or queued request's name, and the prefix of GPU VMs' names."""
     return f"tpus-{slug(stack)}-{owner}"
+
+
+def short_machine_name(stack: str, owner: str) -> str:
+    """Leaves room for an accelerator's name, and for the numbers of a slice and a host."""
+    return machine_name(slug(stack)[:20], owner)
 
 
 def vm_name(prefix: str, index: int) -> str:

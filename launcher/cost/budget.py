@@ -57,11 +57,14 @@ def budget_of(usd: float, cluster: Cluster, live_hourly: float | None) -> Budget
     """A cap of `usd`, which counts at the live price where Google gives one."""
     budget = Budget(usd=usd, live=(cluster.price, live_hourly) if live_hourly else None)
     hourly = budget.rate(cluster.price)
-    if hourly is None:
-        raise UsageError(f"--max-cost needs a price, and {cluster.accelerator} has none. Set hourlyRate in the stack.")
+    unpriced = [f"{it.accelerator} in {it.zone}" for it in cluster.candidates if it.price.for_budget is None]
+    if hourly is None or unpriced:
+        name = unpriced[0] if unpriced else cluster.accelerator
+        raise UsageError(f"--max-cost needs a price, and {name} has none. Set hourlyRate in the stack.")
     lasts = f": about {units.duration(usd / hourly * 3600)}" if hourly else ", so it cannot run out"
     rate = f"{units.per_hour(hourly)} ({_origin(budget, cluster.price)})"
-    log.info("The budget of %s counts at %s%s.", units.dollars(usd), rate, lasts)
+    others = " If another candidate wins, it counts at that one's price." if cluster.candidates else ""
+    log.info("The budget of %s counts at %s%s.%s", units.dollars(usd), rate, lasts, others)
     return budget
 
 

@@ -13,7 +13,7 @@ from launcher.cost.records import LIMIT_LAG, HostUptime, LedgerEntry, Release, R
 from launcher.host.layout import LeaseKeys
 
 LIMITS = ("deadline", "budget", "idle")
-HEARTBEAT = 10.0  # seconds between the uptime records that each of a TPU's first two hosts writes
+HEARTBEAT = 10.0  # seconds between the uptime records that each of a slice's first two hosts writes
 MEAN_SILENCE = HEARTBEAT / 3  # seconds from the last record of either host until the TPU is gone, on average
 STEP = 0.001  # seconds between entries that must stay in order although clocks differ
 
@@ -54,10 +54,16 @@ def catch_up(bucket: Bucket, cluster: Cluster, observed: Observed, now: float, a
     last = last_entry(bucket, cluster.stack, cluster.lease)
     if last is None or observed.state is MachineState.UNKNOWN:
         return
+    if not last.share:  # what starts to bill may have another price than what did before
+        last = replace(last, accelerator=cluster.accelerator, price=cluster.price)
     last = _replay(bucket, cluster, last, observed, now)
     billed_throughout = observed.billing == 1 and last.share == 1
     if not observed.has_times and not billed_throughout:
-        last, about = _from_uptimes(bucket, last, now, about)
+        uptimes = bucket.load_all(bucket.items(LeaseKeys(last.lease.id).uptimes), HostUptime)
+        last = _replay_boots(bucket, cluster, last, uptimes, now)
+        last, ended = _replay_losses(bucket, cluster, last, uptimes, observed.billing, now)
+        if ended and (observed.billing or (about or 0) < ended + LIMIT_LAG):
+            about = ended
     if observed.billing == last.share:
         deadline = cluster.lease.deadline
         if last.share and deadline and last.at < deadline + LIMIT_LAG < now:  # the limit has failed, and that bills
@@ -97,19 +103,36 @@ def _replay(bucket: Bucket, cluster: Cluster, last: LedgerEntry, observed: Obser
     return last
 
 
-def _from_uptimes(
-    bucket: Bucket, last: LedgerEntry, now: float, about: float | None
+def _replay_boots(
+    bucket: Bucket, cluster: Cluster, last: LedgerEntry, uptimes: Sequence[HostUptime], now: float
+) -> LedgerEntry:
+    """Record the starts that only the hosts' uptime records show, and the ends between them. Returns the last entry."""
+    for boot in sorted((each for each in uptimes if last.at < each.since <= now), key=lambda each: each.since):
+        silent = max((each.at for each in uptimes if each.since < boot.since), default=0)
+        if last.share and last.at <= silent < boot.since - LIMIT_LAG:
+            last = replace(last, at=silent + MEAN_SILENCE, share=0.0, cause="preempted", exact=True)
+            ledger.write(bucket, last)
+        if last.cause in ("requested", "preempted") and last.share < 1:
+            last = replace(last, at=boot.since, share=1.0, cause="started", exact=True)
+            if got := next((each for each in cluster.candidates if each.place == boot.place), None):
+                last = replace(last, accelerator=got.accelerator, price=got.price)
+            ledger.write(bucket, last)
+    return last
+
+
+def _replay_losses(
+    bucket: Bucket, cluster: Cluster, last: LedgerEntry, uptimes: Sequence[HostUptime], billing: float, now: float
 ) -> tuple[LedgerEntry, float | None]:
-    """Record a start that only the hosts' uptime records show. Returns the last entry, and their rough end."""
-    uptimes = bucket.load_all(bucket.items(LeaseKeys(last.lease.id).uptimes), HostUptime)
-    boots = [uptime.since for uptime in uptimes if last.at < uptime.since <= now]
-    if boots and last.cause in ("requested", "preempted") and not last.share:
-        last = replace(last, at=min(boots), share=1.0, cause="started", exact=True)
+    """Record each lost slice but the last. Returns the last entry, and roughly when that slice went."""
+    latest, slices = {each.slice: each.at for each in sorted(uptimes, key=lambda each: each.at)}, cluster.slices
+    billed, lost = max(1, round(last.share * slices)), max(1, round((last.share - billing) * slices))
+    beats = [at for at in sorted(latest.values())[-billed:] if at + HEARTBEAT > last.at][:lost]
+    ends = [min(now, max(last.at, at + MEAN_SILENCE)) for at in beats]
+    for end in ends[:-1]:
+        share = round(last.share - 1 / slices, 9)
+        last = replace(last, at=max(end, last.at + STEP), share=share, cause="preempted", exact=True)
         ledger.write(bucket, last)
-    latest = max((uptime.at for uptime in uptimes), default=0)
-    if latest + HEARTBEAT > last.at and (about or 0) < latest + LIMIT_LAG:
-        about = min(now, max(last.at, latest + MEAN_SILENCE))
-    return last, about
+    return last, max(ends[-1], last.at) if ends else None
 
 
 def close(bucket: Bucket, stack: str, lease: Lease, now: float, cause: str, if_billing: bool = False) -> None:

@@ -38,3 +38,5 @@ class HostUptime(Record, frozen=True, kw_only=True):
 
     since: float
     at: float
+    slice: int = 0
+    place: str = ""  # of the candidate that it belongs to, where the stack has several

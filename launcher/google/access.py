@@ -1,5 +1,7 @@
 """How the project is named, the APIs that a base stack turns on, and the permissions that users need, by role."""
 
+import os
+
 # The order in which Pulumi's provider reads them.
 PROJECT_VARIABLES = ("GOOGLE_PROJECT", "GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT")
 NAME_A_PROJECT = "Name one with `pulumi config set gcp:project PROJECT`, or with: export GOOGLE_CLOUD_PROJECT=PROJECT"
@@ -48,6 +50,20 @@ PERMISSIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "roles/tpu.viewer": ("tpu.nodes.list",),
         **_LIMITS,
     },
+    "compute": {
+        "roles/compute.instanceAdmin.v1": (
+            "compute.instances.create",
+            "compute.instances.delete",
+            "compute.instances.setMetadata",
+            "compute.instances.getGuestAttributes",
+            "compute.instanceTemplates.create",
+            "compute.instanceGroupManagers.create",
+            "compute.instanceGroupManagers.delete",
+            "compute.resourcePolicies.create",
+        ),
+        "roles/tpu.viewer": ("tpu.nodes.list",),
+        **_LIMITS,
+    },
     "watcher": {"roles/run.developer": ("run.jobs.create", "run.jobs.delete")},
     "iap": {"roles/iap.tunnelResourceAccessor": ("iap.tunnelInstances.accessViaIAP",)},
     "base": {
@@ -64,3 +80,8 @@ PERMISSIONS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "github": {"roles/iam.workloadIdentityPoolAdmin": ("iam.workloadIdentityPools.create",)},
 }
+
+
+def default_project() -> str | None:
+    """The project in Google's usual variables."""
+    return next((os.environ[name] for name in PROJECT_VARIABLES if os.environ.get(name)), None)

@@ -68,7 +68,9 @@ def _session(url: str) -> AuthorizedSession:
 
 
 def _call(method: str, service: str, path: str, body: object, query: Json, timeout: float) -> Json:
-    url = f"{endpoint(service)}/{VERSIONS.get(service, 'v1')}/{path}"
+    """`service` may name another version than the usual one, as in tpu/v2alpha1."""
+    service, _, version = service.partition("/")
+    url = f"{endpoint(service)}/{version or VERSIONS.get(service, 'v1')}/{path}"
     response = _session(endpoint(service)).request(method, url, json=body, params=query, timeout=timeout)
     if not response.ok:
         raise exceptions.from_http_response(response)

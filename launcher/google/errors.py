@@ -58,7 +58,8 @@ _TEXTS = (
     (
         Failure.CAPACITY,
         r"no more capacity|Insufficient (reserved )?capacity|ZONE_RESOURCE_POOL_EXHAUSTED|STOCKOUT"
-        r"|does not have enough resources available|an internal error has occurred|no capacity came free",
+        r"|does not have enough resources available|an internal error has occurred|no capacity came free"
+        r"|INSUFFICIENT_CAPACITY|VM_MIN_COUNT_NOT_REACHED",
     ),
     (Failure.INTERNAL, r"tenant project creation|Reservation not found|is not ready|resourceNotReady|INTERNAL_ERROR"),
     (Failure.ALREADY_EXISTS, r"already exists|ALREADY_?EXISTS"),

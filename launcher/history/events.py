@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Literal
 
-from launcher.cluster import Cluster, Price, ReleaseCause
+from launcher.cluster import Candidate, Cluster, Price, ReleaseCause
 from launcher.common.records import Record, Value
 from launcher.history.status import Progress, StopCause
 
@@ -147,6 +147,7 @@ class Ended(_Event, frozen=True, kw_only=True):
     cause: ReleaseCause | None = None  # the release or limit that ended it
     lost: str = ""  # the files that hosts had written and the bucket lacked, in words
     frozen: bool = False  # a host went silent while the cloud called it ready
+    expired: bool = False  # the machines' flex-start time was up, which counts as no preemption
 
 
 class Provisioned(_Event, frozen=True, kw_only=True):
@@ -155,6 +156,7 @@ class Provisioned(_Event, frozen=True, kw_only=True):
 
 class Replacing(_Event, frozen=True, kw_only=True):
     discard: str = ""  # a generation of machines that is broken, although the cloud has not taken it
+    expired: bool = False  # it is given up since its flex-start time is up
 
 
 class Postponed(_Event, frozen=True, kw_only=True):
@@ -169,6 +171,8 @@ class Replaced(_Event, frozen=True, kw_only=True):
     zone: str
     moved_from: str = ""  # the zone that GPU VMs left
     kept_disks: tuple[int, ...] = ()  # the hosts whose boot disks were kept there
+    changed_from: str = ""  # the accelerator that the run had, where it now has another
+    now: Candidate | None = None  # that other one, with its price
 
 
 class Finished(_Event, frozen=True, kw_only=True):

@@ -162,14 +162,14 @@ class History:
             case Ended():
                 submission.attempts[-1].ended = event
                 submission.loss_counted = event.verdict == Verdict.PREEMPTED
-                submission.preemptions += submission.loss_counted
+                submission.preemptions += submission.loss_counted and not event.expired
             case Provisioned():
                 submission.provisioned, submission.postponed = True, []
                 submission.loss_counted = submission.is_from_queue  # it did not lose machines that it never had
             case Replacing():
                 if not submission.loss_counted and event.discard and submission.replaced and submission.aborts:
                     submission.bad_replacements += 1
-                elif not submission.loss_counted:
+                elif not (submission.loss_counted or event.expired):
                     submission.preemptions += 1
                 submission.replacing, submission.loss_counted = event, True
             case Postponed():

@@ -5,7 +5,8 @@ from typing import Literal
 from launcher.common.records import Record, Value
 
 # notice: the cloud announced a preemption. signal: the supervisor got SIGTERM. lost: a host or its machine has gone.
-StopCause = Literal["failed", "notice", "signal", "lost", "stalled", "cancelled", "budget", "deadline"]
+# expiry: the machines' flex-start time is nearly up.
+StopCause = Literal["failed", "notice", "signal", "lost", "stalled", "cancelled", "budget", "deadline", "expiry"]
 
 
 class Progress(Value, frozen=True, kw_only=True):

@@ -219,7 +219,18 @@ class Agent:
         open_bucket(store).delete(key)
         return None if data is None else data.decode()
 
-    def probe(self, lock: str, platform: str, arguments: list[str]) -> dict[str, Any]:
+    def bucket_permissions(self, store: str, wanted: list[str]) -> list[str]:
+        from .google import RestBucket
+
+        return RestBucket(store).permissions(wanted)
+
+    def first_worker(self) -> str | None:
+        """The address of worker 0 of this host's slice. Google lists the workers as NAME:ID:ADDRESS, or by name."""
+        from .google import attribute
+
+        return (attribute("worker-network-endpoints") or "").split(",")[0].split(":")[-1].strip() or None
+
+    def probe(self, lock: str, platform: str, arguments: list[str], variables: dict[str, str]) -> dict[str, Any]:
         """Run the check behind `verify` in the lock's environment."""
         import subprocess
         from pathlib import Path
@@ -230,7 +241,7 @@ class Agent:
         busy = self._take_host()
         try:
             machine.prepare_accelerator(platform)
-            env = env_variables(self.paths, lock, platform)
+            env = env_variables(self.paths, lock, platform) | variables
             argv = ["python", "-I", str(Path(__file__).with_name("probe.py")), *arguments]
             try:
                 done = subprocess.run(argv, env=env, capture_output=True, stdin=subprocess.DEVNULL, timeout=300)

@@ -39,6 +39,16 @@ def metadata(path: str) -> str:
         return reply.read().decode()
 
 
+def attribute(name: str) -> str | None:
+    """One of the machine's own metadata entries. None only where the server confirms that there is none."""
+    try:
+        return metadata(f"instance/attributes/{name}")
+    except urllib.error.HTTPError as error:
+        if error.code != 404:
+            raise
+        return None
+
+
 def _access_token(renew: bool) -> str:
     global _token
     if renew or time.time() > _token[1]:
@@ -108,6 +118,11 @@ class RestBucket(Bucket):
             if error.status != 404:
                 raise
             return None
+
+    def permissions(self, wanted: list[str]) -> list[str]:
+        """Those that this host's account has on the bucket."""
+        query = urlencode({"permissions": wanted}, doseq=True)
+        return call(f"{self.objects.removesuffix('/o')}/iam/testPermissions?{query}", json.load).get("permissions", [])
 
     def size(self, key: str) -> int | None:
         try:

@@ -11,6 +11,7 @@ from . import peers, shell
 from .backups import Backups
 from .files import read_json
 from .layout import CACHE_KEY, HostPaths, RunKeys, import_roots
+from .machine import TPU_LOGS
 from .opening import open_bucket
 from .secrets import as_variables, fetch
 from .text import unpack
@@ -32,6 +33,8 @@ def env_variables(paths: HostPaths, lock: str, platform: str) -> dict[str, str]:
     env["JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX"] = f"^{re.escape(str(paths.root.parent))}/"
     if platform == "tpu":
         env.setdefault("JAX_PLATFORMS", "tpu,cpu")  # makes a fall-back to the CPU an error
+        if Path(TPU_LOGS).exists() and not os.access(TPU_LOGS, os.W_OK):  # another user of the machine made it
+            env.setdefault("TPU_LOG_DIR", str(paths.root / "tpu_logs"))
     return env
 
 
@@ -110,7 +113,7 @@ class Job:
             env["PATH"] = os.pathsep.join([str(self.site / "bin"), env["PATH"]])
             env["LAUNCHER_SITE"] = str(self.site)
         env.update(
-            peers.for_launcher(*place),
+            peers.for_launcher(*place) | peers.for_slices(launch.get("slices"), launch["count"], self.index),
             PWD=str(self.work),
             LAUNCHER_RUN=self.run,
             LAUNCHER_ATTEMPT=str(self.attempt),

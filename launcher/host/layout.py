@@ -9,6 +9,7 @@ LOG_PART = 4 << 20  # a log is stored in parts of this many bytes, since objects
 BUNDLE_MTIME = 1577836800  # of every synced file, which tells it from what a job wrote
 HOST_FOLDER = ".tpu-stacks"  # in a host's home
 HIDDEN_FOLDER = ".tpu-stacks"  # in a project: our files, where its build does not see them. Jobs import from it.
+BOOT_SETTINGS = "tpu-stacks-boot"  # the metadata entry that every machine of ours has
 CACHE_KEY = "cache"  # the folder that jobs share, as for compiled programs
 
 
@@ -49,8 +50,10 @@ class StackKeys:
 class LeaseKeys:
     def __init__(self, lease: str) -> None:
         self.root = f"leases/{lease}/"
-        self.uptimes = self.root + "lives/"  # a record for each boot of a TPU's first two hosts, rewritten while up
+        self.uptimes = self.root + "lives/"  # a record for each boot of a slice's first two hosts, rewritten while up
         self.release = self.root + "release.json"
+        self.winner = self.root + "winner.json"  # of the latest race for machines
+        self.host_keys = self.root + "host-keys/"  # of an existing machine that publishes none
 
     def order(self, cause: str) -> str:
         """`cause` is budget or idle."""

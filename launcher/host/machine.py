@@ -10,9 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from .errors import HostError
-from .layout import HostPaths
+from .layout import BOOT_SETTINGS, HostPaths
 
 BOOT_TIMEOUT = 1200  # seconds; a GPU VM installs its driver at first boot
+TPU_LOGS = "/tmp/tpu_logs"
 DRIVER_LOG_TAIL = 256 << 10
 
 
@@ -22,9 +23,20 @@ def wait_for_boot(platform: str) -> None:
     while platform != "cpu" and not (folder / "ready").exists():
         if (folder / "failed").exists():
             raise HostError(f"the startup script failed: {(folder / 'failed').read_text().strip()}")
+        if not folder.exists() and _is_anothers():
+            return
         if time.monotonic() > give_up:
             raise HostError("the startup script has not finished. See: sudo journalctl -u google-startup-scripts")
         time.sleep(0.5)
+
+
+def _is_anothers() -> bool:
+    """Whether someone else made this machine, so that it runs no startup script of ours."""
+    from .google import attribute
+
+    with suppress(OSError):
+        return attribute(BOOT_SETTINGS) is None
+    return False
 
 
 def _tpu_devices() -> list[Path]:
@@ -62,7 +74,7 @@ def has_notice(platform: str) -> bool:
 
 def driver_log(since: float, env: dict[str, str]) -> bytes:
     """The end of the TPU driver's logs that were written after `since`. Some crashes leave no other trace."""
-    folder = env.get("TPU_LOG_DIR") or ("/tmp/tpu_logs" if _tpu_devices() else None)
+    folder = env.get("TPU_LOG_DIR") or (TPU_LOGS if _tpu_devices() else None)
     parts = []
     for path in sorted(Path(folder).glob("*")) if folder else ():
         with suppress(OSError):

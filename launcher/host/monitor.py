@@ -62,7 +62,9 @@ class JobMonitor:
         threading.Thread(target=loop, daemon=True).start()
 
     def _check_clock(self) -> None:
-        for cause, at in (("budget", self.job.launch.get("budget_stop")), ("deadline", self.deadline_stop)):
+        launch = self.job.launch
+        limits = {"budget": launch.get("budget_stop"), "deadline": self.deadline_stop, "expiry": launch.get("save_at")}
+        for cause, at in limits.items():
             if at is not None and time.time() >= at:
                 self.supervisor.stops.append((cause, SAVE_MARGIN))
         if machine.has_notice(self.job.launch["platform"]):

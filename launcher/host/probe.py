@@ -20,7 +20,10 @@ def main(coordinator: str, count: int, index: int) -> None:
         )
     ones = jax.numpy.ones(jax.local_device_count())
     total = jax.pmap(lambda one: jax.lax.psum(one, "devices"), axis_name="devices")(ones)
+    own = jax.numpy.full(jax.local_device_count(), int(os.environ.get("MEGASCALE_SLICE_ID", "0")))
+    every = jax.pmap(lambda one: jax.lax.all_gather(one, "devices"), axis_name="devices")(own)
     found = {
+        "slices": len(set(every.addressable_shards[0].data.reshape(-1).tolist())),
         "platform": jax.devices()[0].platform,
         "device_kind": jax.devices()[0].device_kind,
         "devices": jax.device_count(),

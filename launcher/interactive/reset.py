@@ -29,14 +29,19 @@ class ResetPlan(Value, frozen=True, kw_only=True):
     holders: tuple[Holder, ...]
     run: str | None  # a run that has not ended
     unseen: tuple[int, ...]  # hosts where, for lack of sudo, only the login's own processes could be looked at
+    spared: tuple[Holder, ...] = ()  # other people's, on a machine that is not the stack's own; they are never ended
+
+    @property
+    def endable(self) -> list[Holder]:
+        return [holder for holder in self.holders if holder not in self.spared]
 
     @property
     def foreign(self) -> list[Holder]:
-        return [holder for holder in self.holders if not holder.ours]
+        return [holder for holder in self.endable if not holder.ours]
 
     def steps(self) -> list[str]:
         planned = [f"ask, then cancel run {self.run} as `tpus kill` does"] if self.run else []
-        for each in self.holders:
+        for each in self.endable:
             asking = "" if each.ours else "ask, then "
             planned.append(f"{asking}end process {each.pid} of {each.user} on host {each.host}: {each.command}")
         return [*planned, "remove libtpu's lock file, where there is one and nothing holds the chips"]
@@ -67,7 +72,9 @@ def plan(stack: PulumiStack, hosts: HostChoice = None) -> ResetPlan:
     unseen = tuple(host for host, answer in answers.items() if not answer["everyone"])
     if unseen:
         log.warning("sudo does not work on %s, so other users' processes cannot be seen there.", named_hosts(unseen))
-    return ResetPlan(holders=_holders(answers), run=running(jobs), unseen=unseen)
+    holders, is_shared = _holders(answers), not traits_of(cluster).is_ours
+    spared = tuple(each for each in holders if is_shared and not (each.ours and each.user == cluster.user))
+    return ResetPlan(holders=holders, run=running(jobs), unseen=unseen, spared=spared)
 
 
 def _question(stack: PulumiStack, run: str) -> str:
@@ -90,11 +97,11 @@ def reset(
     planned, cluster = planned or plan(stack, hosts), stack.cluster()
     if planned.run and not confirm(_question(stack, planned.run)):
         return ResetResult(ended=(), left=planned.holders, spared=planned.run)
-    to_end: Sequence[Holder] = planned.holders
+    to_end: Sequence[Holder] = planned.endable
     if (count := len(planned.foreign)) and not confirm(
         f"End the {counted(count, 'process', 'processes')} that the launcher did not start?"
     ):
-        to_end = [holder for holder in planned.holders if holder.ours]
+        to_end = [holder for holder in planned.endable if holder.ours]
     if planned.run:  # cancel it first, since its watcher would take a killed job for a crash and might restart it
         from launcher.runs.cancel import cancel
         from launcher.runs.session import find_run

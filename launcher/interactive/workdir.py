@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from launcher.cluster import Cluster, HostChoice
@@ -15,7 +16,7 @@ from launcher.common.units import duration
 from launcher.host import peers
 from launcher.host.text import pack
 from launcher.machines import traits_of
-from launcher.machines.connect import connect, hosts_of
+from launcher.machines.connect import connect, hosts_of, slices_of
 from launcher.ssh.fleet import Fleet, FleetError
 from launcher.ssh.link import Link
 from launcher.ssh.stream import ask
@@ -114,12 +115,17 @@ class ReadyHosts:
             lines.append(f"on {named_hosts(hosts)} in {_describe(first, first['age'])}")
         return lines
 
+    @cached_property
+    def _slices(self) -> tuple[str, int] | None:
+        return slices_of(self.cluster, self.fleet, next(iter(self.workdirs)))
+
     def variables(self, host: int, given: Mapping[str, str] | None = None) -> dict[str, str]:
         """The variables by which hosts find each other. A host keeps its number when only some are chosen."""
         address, port = self.fleet.hosts[0].internal_address, next(iter(self.workdirs.values()))["port"]
         position = address, port, len(self.fleet.hosts), host
         packed = {name: pack(value) for name, value in (given or {}).items()}
-        return peers.for_torch(*position) | packed | peers.for_launcher(*position)
+        ours = peers.for_launcher(*position) | peers.for_slices(self._slices, len(self.fleet.hosts), host)
+        return peers.for_torch(*position) | packed | ours
 
 
 def enter(cluster: Cluster, hosts: list[int], folder: Folder | None, look_only: bool = False) -> ReadyHosts:

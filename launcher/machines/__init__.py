@@ -1,18 +1,12 @@
 """TPUs, GPU VMs and local hosts behind one interface, with their catalog and config. Start at `interface.py`."""
 
 import pkgutil
-from typing import TYPE_CHECKING
 
 from launcher.cluster import Cluster
 from launcher.machines.interface import Machines
-from launcher.machines.kinds import TRAITS, Traits
+from launcher.machines.kinds import traits_of
 
-if TYPE_CHECKING:
-    from launcher.machines.config import ComputeConfig
-
-
-def traits_of(described: "Cluster | ComputeConfig") -> Traits:
-    return TRAITS[described.kind]
+__all__ = ["machines_of", "traits_of"]
 
 
 def machines_of(cluster: Cluster) -> Machines:

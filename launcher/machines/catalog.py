@@ -21,13 +21,14 @@ class Shape(Value, frozen=True, kw_only=True):
     chips: int  # TPU chips or GPUs, over all hosts
     hosts: int
     devices: int | None  # JAX devices over all hosts
-    runtime: str | None  # a TPU's runtime version, or a GPU VM's image family
+    runtime: str | None  # a TPU's runtime version, or a VM's image family
     zones: tuple[str, ...] = ()  # where it is known to be offered
     machine_type: str | None = None
 
-    def with_hosts(self, hosts: int) -> "Shape":
-        """So many machines of this shape, which has one host."""
-        return replace(self, hosts=hosts, chips=self.chips * hosts, devices=self.devices and self.devices * hosts)
+    def times(self, count: int) -> "Shape":
+        """So many VMs or slices of this shape together."""
+        devices = self.devices and self.devices * count
+        return replace(self, hosts=self.hosts * count, chips=self.chips * count, devices=devices)
 
 
 LOCAL = Shape(accelerator="local", kind="local", family="cpu", chips=0, hosts=1, devices=None, runtime=None)
@@ -37,6 +38,7 @@ def _tpu(family: str, size: int) -> Shape:
     generation = tables.GENERATIONS[family]
     chips = size // generation.counted_per_chip
     hosts = 1 if size <= 8 else chips // 4
+    on_compute = tables.ON_COMPUTE.get(family)
     return Shape(
         accelerator=f"{generation.prefix}-{size}",
         kind="tpu",
@@ -44,9 +46,15 @@ def _tpu(family: str, size: int) -> Shape:
         chips=chips,
         hosts=hosts,
         devices=chips * generation.devices_per_chip,
-        runtime=generation.runtimes[0],
+        runtime=generation.runtimes[0] if generation.runtimes else on_compute and on_compute.image_family,
         zones=tables.TPU_ZONES.get(_table_key(family, hosts), tables.TPU_ZONES[family]),
+        machine_type=on_compute.machine_types[chips // hosts] if on_compute else None,
     )
+
+
+def needs_compute(shape: Shape) -> bool:
+    """Whether it is a TPU that the Cloud TPU API does not offer."""
+    return shape.kind == "tpu" and not tables.GENERATIONS[shape.family].runtimes
 
 
 def _table_key(family: str, hosts: int) -> str:
@@ -79,12 +87,11 @@ def shapes() -> dict[str, Shape]:
 def shape(accelerator: str) -> Shape:
     """The shape of that name, in any letter case. `v5e-16` means `v5litepod-16`."""
     name = re.sub(r"^v5e(?=-|$)", "v5litepod", accelerator.strip().lower())
+    name = re.sub(r"^(v?7x|tpu7|v7)(?=-|$)", "tpu7x", name)
     if name == LOCAL.accelerator:
         return LOCAL
     if name in shapes():
         return shapes()[name]
-    if re.match(r"(tpu|v)?7x", name):
-        raise UsageError(f"{accelerator!r} cannot be created through the Cloud TPU API. The newest that can is v6e.")
     raise UsageError(f"{accelerator!r} is not a known accelerator.{_nearest(name)} List them with: tpus catalog")
 
 
@@ -104,7 +111,7 @@ def known_zones() -> set[str]:
     return {zone for table in (tables.TPU_ZONES, tables.GPU_ZONES) for zones in table.values() for zone in zones}
 
 
-def price(shape: Shape, region: str, spot: bool) -> Price:
+def price(shape: Shape, region: str, spot: bool, flex_start: bool = False) -> Price:
     """The list price of all the shape's hosts. It is unknown where the tables have no row for the region."""
     if shape.kind == "local":
         return Price(hourly=0.0, on_demand=0.0, date=PRICE_DATE)
@@ -115,8 +122,9 @@ def price(shape: Shape, region: str, spot: bool) -> Price:
         rows, units = tables.GPU_PRICES.get(shape.accelerator, {}), shape.hosts
     if region not in rows:
         return Price(hourly=None, on_demand=None, date=PRICE_DATE)
-    on_demand, discounted = (round(rate * units, 4) for rate in rows[region])
-    return Price(hourly=discounted if spot else on_demand, on_demand=on_demand, date=PRICE_DATE)
+    on_demand, discounted = rows[region]
+    rate = tables.FLEX_START_PRICES.get(shape.family) if flex_start else discounted if spot else on_demand
+    return Price(hourly=rate and round(rate * units, 4), on_demand=round(on_demand * units, 4), date=PRICE_DATE)
 
 
 def transfer_price(bucket_region: str, region: str) -> float | None:

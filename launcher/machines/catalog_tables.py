@@ -1,5 +1,6 @@
 """What Google offers, where, and at what list price in US dollars. `catalog` turns these rules into shapes."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 PRICE_DATE = "2026-12-31"  # when the prices were compiled; the spot prices among them may be months older
@@ -23,6 +24,27 @@ GENERATIONS = {
     "v5e": Generation("v5litepod", 1, 1, _BY_CHIP, ("v2-alpha-tpuv5-lite",)),
     "v5p": Generation("v5p", 2, 1, (8, 16, 32, 64, *range(128, 12289, 128)), ("v2-alpha-tpuv5",)),
     "v6e": Generation("v6e", 1, 1, _BY_CHIP, ("v2-alpha-tpuv6e", "v6e-ubuntu-2404")),
+    "tpu7x": Generation("tpu7x", 2, 2, tuple(2**n for n in range(3, 11)), ()),
+}
+
+
+class OnCompute(NamedTuple):
+    """How Compute Engine offers a generation."""
+
+    machine_types: dict[int, str]  # by the chips of one VM
+    topologies: dict[int, str]  # by the chips of a slice that has several VMs
+    disk_type: str
+    image_family: str
+
+
+TPU_IMAGE_PROJECT = "ubuntu-os-accelerator-images"
+_TPU_IMAGE = "ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e"
+_CUBES = {8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8", 512: "8x8x8"}
+_SQUARES = {16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+ON_COMPUTE = {
+    "v5p": OnCompute({4: "ct5p-hightpu-4t"}, _CUBES, "pd-balanced", _TPU_IMAGE),
+    "v6e": OnCompute({n: f"ct6e-standard-{n}t" for n in (1, 4, 8)}, _SQUARES, "hyperdisk-balanced", _TPU_IMAGE),
+    "tpu7x": OnCompute({4: "tpu7x-standard-4t"}, _CUBES, "hyperdisk-balanced", "ubuntu-accel-2404-amd64-tpu-tpu7x"),
 }
 
 
@@ -57,6 +79,13 @@ TPU_ZONES = {
         asia_northeast1="b",
         us_west1="c",
     ),
+    "tpu7x": _zones(us_central1="c ai1a"),
+}
+# Where the Cloud TPU API offers flex-start.
+FLEX_START_ZONES = {
+    "v5e": _zones(us_west4="a"),
+    "v5p": _zones(us_east5="a"),
+    "v6e": _zones(us_east5="a", us_south1="ai1b", asia_northeast1="b"),
 }
 
 
@@ -64,8 +93,8 @@ def _same(on_demand: float, spot: float, *regions: str) -> dict[str, tuple[float
     return dict.fromkeys(regions, (on_demand, spot))
 
 
-# (on demand, spot) per chip and hour, with the host VM.
-TPU_PRICES = {
+# (on demand, spot) per chip and hour, with the host VM. None is a price that Google does not publish.
+TPU_PRICES: dict[str, Mapping[str, tuple[float, float | None]]] = {
     "v2": {"us-central1": (1.125, 0.3375), "europe-west4": (1.2375, 0.3156), "asia-east1": (1.305, 0.3915)},
     "v2 pod": _same(1.50, 0.3825, "us-central1", "europe-west4"),
     "v3": {"us-central1": (2.00, 0.51), "europe-west4": (2.20, 0.561)},
@@ -93,7 +122,9 @@ TPU_PRICES = {
         "europe-west4": (2.97, 1.0375),
         "asia-northeast1": (3.24, 0.9435),
     },
+    "tpu7x": {"us-central1": (12.00, None)},
 }
+FLEX_START_PRICES = {"v5p": 2.10, "v6e": 1.35, "tpu7x": 6.00}  # per chip and hour, in every region
 
 GPU_IMAGE_PROJECT = "deeplearning-platform-release"
 GPU_IMAGE_FAMILY = "common-cu129-ubuntu-2404-nvidia-580"

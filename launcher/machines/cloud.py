@@ -20,6 +20,8 @@ from launcher.machines.interface import Guard, Machines
 from launcher.machines.requests import Request, Requests
 from launcher.ssh.identity import public_key
 
+type MetadataEdit = Callable[[dict[str, str]], dict[str, str]]
+
 
 class Survey(NamedTuple):
     """What becomes of the stack's resources that exist, under a config."""
@@ -37,6 +39,10 @@ class ReleaseCall(NamedTuple):
     targets: list[str]
     permission: str  # that those requests need
     resources: list[str]  # after a zone's URL, as the targets are; each is missing or TERMINATED once it is released
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.zone_url + target for target in self.targets]
 
 
 class CloudMachines(Machines):
@@ -56,14 +62,18 @@ class CloudMachines(Machines):
     def release_call(self) -> ReleaseCall: ...
 
     @abstractmethod
+    def edit_metadata(self, edit: MetadataEdit) -> None:
+        """Give each machine the metadata that `edit` makes of its own, unless that is no change."""
+
     def survey(
         self, config: ComputeConfig, found: Sequence[Found], in_state: Collection[str], zone_in_use: str
     ) -> Survey:
         """Sort out what exists before an update that is to leave the stack with this cluster's machines.
 
         `in_state` are the paths in Pulumi's state. `zone_in_use` is where the machines last were, which may be where a
-        watcher has moved them.
+        watcher has moved them. Only machines that can be resources of Pulumi's Google provider need this.
         """
+        raise NotImplementedError
 
     @abstractmethod
     def _observe(self) -> Observed: ...
@@ -74,6 +84,21 @@ class CloudMachines(Machines):
         except LauncherError as error:
             return Observed(state=MachineState.UNKNOWN, detail=str(error))
 
+    def authorize(self, public_key: str) -> None:
+        self.edit_metadata(lambda entries: self._with_key(entries, public_key))
+
+    def _with_key(self, entries: dict[str, str], key: str) -> dict[str, str]:
+        return entries | {"ssh-keys": endpoints.with_key(entries.get("ssh-keys", ""), self.cluster.user, key)}
+
+    def metadata_for(self, stored: Requests, request: Request) -> dict[str, str]:
+        """With this computer's key added to those of the last `up`."""
+        return self._with_key(stored.metadata | request.metadata, public_key())
+
+    def apply_metadata(self, stored: Requests, request: Request) -> None:
+        """Bring the settings of machines that run up to date, and let this computer in."""
+        settings = {key: value for key, value in (stored.metadata | request.metadata).items() if key != "ssh-keys"}
+        self.edit_metadata(lambda entries: self._with_key(entries | settings, public_key()))
+
     @property
     def labels(self) -> dict[str, str]:
         cluster = self.cluster
@@ -82,8 +107,10 @@ class CloudMachines(Machines):
 
     def subnetwork(self, base: Base) -> str:
         """The base's subnet, or the stack's own in another region."""
-        region = catalog.region_of(self.cluster.zone)
-        own = f"projects/{base.project}/regions/{region}/subnetworks/{self.cluster.name}"
+        cluster, region = self.cluster, catalog.region_of(self.cluster.zone)
+        own = (
+            f"projects/{base.project}/regions/{region}/subnetworks/{naming.machine_name(cluster.stack, cluster.owner)}"
+        )
         return base.subnetwork if region == base.region else own
 
     def data_disk(self, config: ComputeConfig) -> tuple[str, str]:
@@ -131,7 +158,8 @@ class CloudMachines(Machines):
             stored = requests.load(cluster)
         places = [request.cluster for request in stored.zones] if stored else []
         paths = [path for place in places for path in cloud_machines(place).paths()]
-        inventory.delete_stack(cluster.project, cluster.owner, paths, _name_kept_disks, up_to=cluster.lease)
+        if self.traits.is_ours:
+            inventory.delete_stack(cluster.project, cluster.owner, paths, _name_kept_disks, up_to=cluster.lease)
         for job in stored.limit_jobs if stored else ():
             with bookkeeping("delete a job that held the limits"), api.calling(f"delete {job}"), api.unless_missing():
                 api.send("DELETE", "cloudscheduler", job)
@@ -148,21 +176,26 @@ class CloudMachines(Machines):
     def check_replaceable(self) -> None:
         self.stored_requests()
 
-    def create_from(self, stored: Requests, request: Request, guard: Guard) -> None:
-        """Make the machines in one zone, with this computer's key added to those of the last `up`."""
-        guard.check()
+    def require_limits(self, stored: Requests) -> None:
         if not all(api.look_up("cloudscheduler", job) for job in stored.limit_jobs[:1]):
             raise Released(
                 f"The check of the limits of {self.cluster.stack} has ended, so its machines are not brought back."
             )
+
+    def create_from(self, stored: Requests, request: Request, guard: Guard) -> None:
+        """Make the machines of one request."""
+        guard.check()
+        self.require_limits(stored)
         guard.announce(request.cluster)
-        keys = endpoints.with_key(stored.metadata["ssh-keys"], request.cluster.user, public_key())
-        cloud_machines(request.cluster).create(request.body, stored.metadata | {"ssh-keys": keys})
+        cloud_machines(request.cluster).create(request.body, self.metadata_for(stored, request))
 
     def create_anywhere(self, stored: Requests, guard: Guard, last: str = "") -> Cluster:
-        """Delete what is left of the machines, and make new ones in the first zone that has them."""
-        by_zone = {each.cluster.zone: each for each in sorted(stored.zones, key=lambda each: each.cluster.zone == last)}
-        names = list(by_zone)
+        """Delete what is left of the machines, and make new ones in the first place that has them.
+
+        The accelerator that they had is tried first, and the place `last` at the end.
+        """
+        order = sorted(stored.preferring(self.cluster), key=lambda each: each.cluster.place == last)
+        by_place, names = {each.cluster.place: each for each in order}, [each.cluster.zone for each in order]
 
         def clear(in_zone: str = "") -> None:
             """All but the disks that an earlier move kept."""
@@ -170,18 +203,17 @@ class CloudMachines(Machines):
             self.clear(lambda found: [it for it in found if in_zone in ("", it.zone) and not it.is_kept_disk], names)
 
         clear()
-        zone = zones.create_in_first(
-            self.cluster.accelerator,
-            {zone: request.cluster.price for zone, request in by_zone.items()},
-            create=lambda zone: self.create_from(stored, by_zone[zone], guard),
+        made = zones.create_in_first(
+            [each.cluster for each in order],
+            create=lambda cluster: self.create_from(stored, by_place[cluster.place], guard),
             is_anything_left=lambda: any(not item.is_kept_disk for item in self.find(names)),
             clear=clear,
         )
         # A user's `up` may have made machines meanwhile. Pulumi knows of those, so ours give way.
-        if any(item.is_machine and item.zone != zone for item in self.find(names)):
-            clear(zone)
+        if any(item.is_machine and item.zone != made.zone for item in self.find(names)):
+            clear(made.zone)
             raise Unavailable(f"An update is making machines for {self.cluster.stack} in another zone.")
-        return by_zone[zone].cluster
+        return made
 
 
 def _name_kept_disks(doomed: list[Found]) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from launcher.cluster import Cluster, Host, HostChoice, MachineState, Observed
+from launcher.cluster import INSIDE_VARIABLE, Cluster, Host, HostChoice, MachineState, Observed
 from launcher.common.errors import StackNotUp, Unavailable, UsageError
 from launcher.common.home import cache
 from launcher.common.progress import log
@@ -25,7 +25,6 @@ from launcher.ssh.identity import public_key
 from launcher.ssh.link import Link
 
 BOOT_TIMEOUT = 120.0  # seconds for a cloud host's sshd, or a new key, to arrive
-INSIDE_VARIABLE = "LAUNCHER_INSIDE_NETWORK"  # set for the cloud watcher, which uses hosts' internal addresses
 
 
 class Pins(Value, frozen=True, kw_only=True):
@@ -68,15 +67,16 @@ def fresh_pins(cluster: Cluster) -> Pins:
     return pins
 
 
-def _as_reached(hosts: Sequence[Host]) -> tuple[Host, ...]:
-    if os.environ.get(INSIDE_VARIABLE):
+def _as_reached(cluster: Cluster, hosts: Sequence[Host]) -> tuple[Host, ...]:
+    if os.environ.get(INSIDE_VARIABLE) and traits_of(cluster).is_ours:  # another's machine is on another network
         return tuple(msgspec.structs.replace(host, address=host.internal_address) for host in hosts)
     return tuple(hosts)
 
 
 def fleet_from(cluster: Cluster, pins: Pins) -> Fleet:
     is_direct = cluster.external_ips or os.environ.get(INSIDE_VARIABLE)
-    hosts, proxies = _as_reached(pins.hosts), None if is_direct else machines_of(cluster).proxy_commands(pins.hosts)
+    hosts = _as_reached(cluster, pins.hosts)
+    proxies = None if is_direct else machines_of(cluster).proxy_commands(pins.hosts)
     return Fleet(hosts, cluster.user, pins.keys, proxies, cluster.store, backs_off=traits_of(cluster).is_cloud)
 
 
@@ -113,7 +113,7 @@ def connect[T](
                     time.sleep(3 if traits_of(cluster).is_cloud else 0.5)
             latest = fresh_pins(cluster)
             give_up = give_up or time.monotonic() + timeout  # from here, as new hosts take a while to publish keys
-            if fleet is None or latest != pins or fleet.hosts != _as_reached(latest.hosts):
+            if fleet is None or latest != pins or fleet.hosts != _as_reached(cluster, latest.hosts):
                 if fleet:
                     fleet.close()
                 pins, fleet, outcomes = latest, fleet_from(cluster, latest), {}
@@ -124,6 +124,19 @@ def connect[T](
         if fleet:
             fleet.close()
         raise
+
+
+def slices_of(cluster: Cluster, fleet: Fleet, reached: int = 0) -> tuple[str, int] | None:
+    """The address at which the slices meet, and their number. None for a single slice.
+
+    That is worker 0 of slice 0, which on Compute Engine need not be host 0. `reached` is a host that has answered.
+    """
+    if cluster.slices == 1:
+        return None
+    address = None
+    if reached < cluster.hosts_per_slice and traits_of(cluster).is_cloud:
+        (address,) = fleet.all("Finding worker 0", lambda link: link.call("first_worker"), [reached])
+    return address or fleet.hosts[0].internal_address, cluster.slices
 
 
 def choose_hosts(choice: str | int | None, count: int, default: list[int] | None = None) -> list[int]:

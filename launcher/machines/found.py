@@ -17,7 +17,7 @@ KEPT_DISK = "kept-"  # starts the name of a copy of a boot disk that outlasts a 
 
 
 class Found(Value, frozen=True, kw_only=True):
-    kind: str  # node, queued, vm or disk; a disk is listed only while no VM holds it
+    kind: str  # node, queued, group, vm or disk; a disk is listed only while no VM holds it
     path: str  # projects/PROJECT/zones or locations/ZONE/COLLECTION/NAME
     stack: str = ""  # as `naming.slug` spells it
     owner: str = ""
@@ -29,7 +29,8 @@ class Found(Value, frozen=True, kw_only=True):
     spot: bool = False
     hourly: float | None = None  # the list price while it bills; for a VM that is stopped, that of its disk
     bills: bool = False
-    queued: bool = False  # a queued request, or the node that it made, which has the same name
+    queued: bool = False  # a queued request, or a node that it made
+    parent: str = ""  # the path of the queued request or the group that made it, and through which it is deleted
 
     @property
     def zone(self) -> str:
@@ -38,6 +39,10 @@ class Found(Value, frozen=True, kw_only=True):
     @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
+
+    @property
+    def place(self) -> str:
+        return f"{self.zone}/{self.accelerator}"
 
     @property
     def is_machine(self) -> bool:
@@ -54,13 +59,8 @@ class Found(Value, frozen=True, kw_only=True):
 
     @property
     def paths(self) -> tuple[str, ...]:
-        """Its own, or those of a queued request and of its node. Such a node is deleted through its request."""
-        zone_path = self.path.rsplit("/", 2)[0]
-        return (
-            tuple(f"{zone_path}/{each}/{self.name}" for each in ("queuedResources", "nodes"))
-            if self.queued
-            else (self.path,)
-        )
+        """What to delete, in order, so that it is gone."""
+        return (self.parent, self.path) if self.parent else (self.path,)
 
     def is_among(self, paths: Container[str]) -> bool:
         return self.paths[0] in paths
@@ -78,14 +78,16 @@ class Collection:
     # It takes a project, and a list to which it adds the zones or regions that gave no answer.
     list_all: Callable[[str, list[str]], Iterator[Found]]
     describe: Callable[[str, dict[str, Any]], Found]  # from its path and Google's description
-    delete: Callable[[str], None]  # asks, and waits for the operation
+    delete: Callable[[str, bool], None]  # asks, and with True waits for the operation
 
 
 def from_labels(path: str, labels: Mapping[str, str], spot: bool) -> dict[str, Any]:
     """The fields of `Found` that every type of resource has in common."""
     accelerator, hourly = labels.get(naming.ACCELERATOR_LABEL, ""), None
     with suppress(UsageError):
-        hourly = catalog.price(catalog.shape(accelerator), catalog.region_of(path.split("/")[3]), spot).hourly
+        shape, flex_start = catalog.shape(accelerator), naming.RUN_SECONDS_LABEL in labels
+        hourly = catalog.price(shape, catalog.region_of(path.split("/")[3]), spot, flex_start).hourly
+        hourly = hourly and hourly / (shape.hosts if "/instances/" in path else 1)  # a pod's VM bills its share
     return {
         "path": path,
         "stack": labels.get(naming.STACK_LABEL, ""),

@@ -1,7 +1,11 @@
 """The config keys that choose hardware, checked against the catalog."""
 
 import re
+from collections.abc import Sequence
 
+from msgspec.structs import replace
+
+from launcher.cluster import Api
 from launcher.common.errors import UsageError, suggestion
 from launcher.machines import catalog
 from launcher.machines import catalog_tables as tables
@@ -11,16 +15,44 @@ from launcher.machines.settings import Settings, refuse
 _WORD = r"[a-z0-9][-.a-z0-9]*"
 
 
-def shape_of(settings: Settings) -> Shape:
-    """The accelerator's shape. A GPU VM's is for one host, after `machineType`, `gpuType` and `gpuCount`."""
-    name = settings.values.get("accelerator", catalog.CUSTOM)
-    if name.lower() == catalog.CUSTOM:
-        return _gpu(settings, None)
+def shapes_of(settings: Settings) -> list[Shape]:
+    """The accelerators, in order. A GPU VM's shape is for one host, after `machineType`, `gpuType` and `gpuCount`."""
+    names = settings.texts("accelerator", r".+", "an accelerator", lower=False)
+    if names is None or [name.lower() for name in names] == [catalog.CUSTOM]:
+        return [_gpu(settings, None)]
     try:
-        shape = catalog.shape(name)
+        shapes = list(dict.fromkeys(map(catalog.shape, names or [""])))
     except UsageError as error:
         refuse("accelerator", str(error))
-    return _gpu(settings, shape) if shape.kind == "gpu" else shape
+    if other := next((shape for shape in shapes if shape.kind != shapes[0].kind), None):
+        problem = f"{shapes[0].accelerator} and {other.accelerator} need different packages."
+        refuse("accelerator", f"{problem} List only TPUs, or only GPUs.")
+    for key in ("machineType", "gpuType", "gpuCount"):
+        if key in settings and len(shapes) > 1:
+            refuse(key, "it describes one kind of VM. Remove it, or name just one accelerator.")
+    return [_gpu(settings, shape) if shape.kind == "gpu" else shape for shape in shapes]
+
+
+def api_of(settings: Settings, shape: Shape) -> Api:
+    """Which of Google's APIs gives a TPU."""
+    asked = settings.text("api", "tpu|compute", "tpu or compute")
+    if shape.kind != "tpu" or asked == "tpu" or not (asked or catalog.needs_compute(shape)):
+        if catalog.needs_compute(shape):
+            refuse("api", f"the Cloud TPU API does not offer {shape.accelerator}. Remove api, or set it to compute.")
+        return "tpu"
+    if (offered := tables.ON_COMPUTE.get(shape.family)) is None:
+        refuse("api", f"Compute Engine offers {', '.join(tables.ON_COMPUTE)}, but not {shape.family}. Remove api.")
+    if shape.hosts > 1 and shape.chips not in offered.topologies:
+        sizes = ", ".join(map(str, offered.topologies))
+        refuse("api", f"on Compute Engine a pod has {sizes} chips, and {shape.accelerator} has {shape.chips}.")
+    return "compute"
+
+
+def with_flex_start_zones(shape: Shape) -> Shape:
+    """For flex-start through the Cloud TPU API."""
+    if shape.family not in tables.FLEX_START_ZONES:
+        refuse("flexStart", f"Google does not offer it for {shape.family}. Set queued to true instead.")
+    return replace(shape, zones=tables.FLEX_START_ZONES[shape.family])
 
 
 def _gpu(settings: Settings, shorthand: Shape | None) -> Shape:
@@ -68,32 +100,43 @@ def built_in_gpus(machine_type: str) -> tuple[str, int] | None:
     return tables.BUILT_IN_GPUS[series], counts[size]
 
 
-def zones_of(settings: Settings, shape: Shape, warnings: list[str]) -> tuple[str, ...]:
-    """`zones`, by default the catalog's zones in its first region for the shape."""
-    if shape.kind == "local":
-        return ()
+def zones_of(settings: Settings, shapes: Sequence[Shape], warnings: list[str]) -> list[tuple[str, ...]]:
+    """For each shape, those of `zones` that may have it. By default, the catalog's zones in its first region."""
     zones = settings.texts("zones", r"[a-z]+-[a-z]+[0-9]+(-[a-z0-9]+)?", "a zone, such as us-central2-b")
     if not zones:
-        if not shape.zones:
-            refuse("zones", f"name a zone that offers {shape.family}, such as us-central1-a.")
-        return tuple(zone for zone in shape.zones if catalog.region_of(zone) == catalog.region_of(shape.zones[0]))
-    for zone in zones:
-        if zone in shape.zones:
-            continue
-        hint = suggestion(zone, shape.zones) or (f" Did you mean {shape.zones[0]}?" if shape.zones else "")
+        return [_default_zones(shape) for shape in shapes]
+    names = " or ".join(shape.accelerator for shape in shapes)
+    listed = list(dict.fromkeys(zone for shape in shapes for zone in shape.zones))
+    for zone in (zone for zone in zones if zone not in listed):
+        hint = suggestion(zone, listed) or (f" Did you mean {listed[0]}?" if listed else "")
         if zone.count("-") == 1:
             refuse("zones", f"{zone} is a region, not a zone.{hint}")
-        if shape.kind == "tpu" and any(zone in listed for listed in tables.TPU_ZONES.values()):
-            refuse("zones", f"{zone} does not offer {shape.accelerator}.{hint} Its zones: {', '.join(shape.zones)}.")
+        if not any(_may_offer(zone, shape) for shape in shapes):
+            refuse("zones", f"{zone} does not offer {names}.{hint} Its zones: {', '.join(listed)}.")
         warnings.append(
-            f"Config key zones: the catalog does not list {shape.accelerator} in {zone}, so it is tried as given. "
+            f"Config key zones: the catalog does not list {names} in {zone}, so it is tried as given. "
             "Ask Google with: tpus preflight"
         )
-    return zones
+    for shape in shapes:
+        if not any(_may_offer(zone, shape) for zone in zones):
+            refuse("zones", f"none of them offers {shape.accelerator}. Its zones: {', '.join(shape.zones)}.")
+    return [tuple(zone for zone in zones if _may_offer(zone, shape)) for shape in shapes]
 
 
-def runtime_of(settings: Settings, shape: Shape, warnings: list[str]) -> str | None:
-    if shape.kind != "tpu":
+def _default_zones(shape: Shape) -> tuple[str, ...]:
+    if not shape.zones and shape.kind != "local":
+        refuse("zones", f"name a zone that offers {shape.family}, such as us-central1-a.")
+    return tuple(zone for zone in shape.zones if catalog.region_of(zone) == catalog.region_of(shape.zones[0]))
+
+
+def _may_offer(zone: str, shape: Shape) -> bool:
+    """The catalog has every TPU of the zones that it lists for any TPU. Of other zones, and of GPUs, it knows less."""
+    is_known = shape.kind == "tpu" and any(zone in listed for listed in tables.TPU_ZONES.values())
+    return not is_known or zone in (*shape.zones, *catalog.shape(shape.accelerator).zones)
+
+
+def runtime_of(settings: Settings, shape: Shape, api: Api, warnings: list[str]) -> str | None:
+    if shape.kind != "tpu" or api == "compute":
         return None
     runtime = settings.text("runtimeVersion", _WORD, f"a runtime version, such as {shape.runtime}")
     if runtime is None or runtime in tables.GENERATIONS[shape.family].runtimes:
@@ -109,12 +152,14 @@ def runtime_of(settings: Settings, shape: Shape, warnings: list[str]) -> str | N
     return runtime
 
 
-def image_of(settings: Settings, shape: Shape) -> str | None:
-    """PROJECT/FAMILY. A bare family is one of Google's deep learning images."""
-    if shape.kind != "gpu":
+def image_of(settings: Settings, shape: Shape, api: Api) -> str | None:
+    """PROJECT/FAMILY. A bare family is one of Google's own images for that hardware."""
+    if shape.kind != "gpu" and api != "compute":
         return None
     family = settings.text("imageFamily", f"({_WORD}/)?{_WORD}", "an image family, as FAMILY or PROJECT/FAMILY")
     if family == "pytorch-latest-gpu":
         refuse("imageFamily", f"Google has retired {family}. Did you mean {tables.GPU_IMAGE_FAMILY}?")
-    family = family or tables.GPU_IMAGE_FAMILY
-    return family if "/" in family else f"{tables.GPU_IMAGE_PROJECT}/{family}"
+    project, usual = tables.GPU_IMAGE_PROJECT, tables.GPU_IMAGE_FAMILY
+    if shape.kind == "tpu":
+        project, usual = tables.TPU_IMAGE_PROJECT, tables.ON_COMPUTE[shape.family].image_family
+    return family if family and "/" in family else f"{project}/{family or usual}"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from launcher.cluster import Cluster, Host, MachineState, Observed
 from launcher.common.errors import UsageError
-from launcher.machines.kinds import TRAITS
+from launcher.machines.kinds import traits_of
 
 
 class Guard(NamedTuple):
@@ -15,11 +15,12 @@ class Guard(NamedTuple):
 
     check: Callable[[], None]  # before each change; raises if the machines were released or another watcher took over
     announce: Callable[[Cluster], None]  # before machines are made, with what they are going to be
+    tries_again: bool = False  # after an outage, as a watcher does, so that requests can keep their places in line
 
 
 @dataclass(frozen=True, kw_only=True)
 class Move:
-    """A watcher's decision that machines which keep their disks have waited long enough in their zone."""
+    """A watcher's decision that GPU VMs, or the slices that are left, have waited long enough for the rest."""
 
     keep: tuple[int, ...] = ()  # the hosts whose boot disks hold files that exist nowhere else
     tag: str = ""  # tells this move's copies of those disks from another's, so that a repeated move makes each once
@@ -32,7 +33,7 @@ class Machines(ABC):
     """
 
     def __init__(self, cluster: Cluster) -> None:
-        self.cluster, self.traits = cluster, TRAITS[cluster.kind]
+        self.cluster, self.traits = cluster, traits_of(cluster)
 
     @abstractmethod
     def observe(self) -> Observed:
@@ -56,7 +57,7 @@ class Machines(ABC):
 
     @abstractmethod
     def replace(self, guard: Guard, move: Move | None) -> Cluster:
-        """Bring back machines that were lost, under the same names, and return where they are now."""
+        """Bring back machines that were lost, and return what and where they are now."""
 
     @abstractmethod
     def discard(self) -> None:
@@ -82,8 +83,8 @@ class Machines(ABC):
     def check_replaceable(self) -> None:  # noqa: B027
         """Raises with the remedy where this user's watcher could not bring these machines back."""
 
-    def stop_waiting(self) -> None:  # noqa: B027
-        """Withdraw a request that waits in line for these machines, if there is one."""
+    def stop_waiting(self, for_good: bool = True) -> None:  # noqa: B027
+        """Withdraw the requests that wait in line. `for_good` also ends the wait of whoever filed them."""
 
     def proxy_commands(self, hosts: Sequence[Host]) -> list[list[str]] | None:
         """For each host, a command whose stdin and stdout reach its sshd. None where hosts are reached directly."""

@@ -46,7 +46,7 @@ def _gather[T](search: Callable[[T], Iterable[Found]], items: Iterable[T], found
 
 
 def find(project: str, owner: str | None = None) -> list[Found]:
-    """Our nodes, queued requests, VMs and loose disks in all zones. Raises `Incomplete` rather than leave any out."""
+    """Our nodes, requests, groups, VMs and loose disks everywhere. Raises `Incomplete` rather than leave any out."""
     found: list[Found] = []
     unreachable: list[str] = []
 
@@ -110,11 +110,19 @@ def delete(found: Sequence[Found]) -> None:
     """Delete them, and wait until Google confirms that they are gone. A VM's disk stays, and is found afterwards."""
     timeout = parse_duration(os.environ.get("LAUNCHER_DELETE_TIMEOUT") or DELETE_TIMEOUT)
 
-    def delete_one(item: Found) -> None:
-        for path in item.paths:
-            _delete(path, item.lease, timeout)
+    leases = {path: item.lease for item in found for path in item.paths}
+    for paths in ({item.paths[0] for item in found}, {item.path for item in found if item.parent}):
+        in_parallel(lambda path: _delete(path, leases[path], timeout), paths)
 
-    in_parallel(delete_one, {item.paths: item for item in found}.values())
+
+def ask_to_delete(item: Found) -> bool:
+    """Whether Google has taken the deletion on. It does not wait, and does not ask twice."""
+    try:
+        if item.state != "DELETING":
+            _collection(item.path).delete(item.path, False)
+    except LauncherError:
+        return False
+    return True
 
 
 def _delete(path: str, lease: str, timeout: float) -> None:
@@ -128,7 +136,7 @@ def _delete(path: str, lease: str, timeout: float) -> None:
             state = current.state
             kind = Unavailable  # a deletion that Google has accepted ends in time
             if state != "DELETING":
-                collection.delete(path)
+                collection.delete(path, True)
         except LauncherError as error:
             kind = Unavailable if isinstance(error, Unavailable) else LauncherError
             if classify(str(error.__cause__ or error)) in _LASTING:
@@ -148,6 +156,7 @@ def delete_stack(
     paths: Sequence[str],
     announce: Callable[[list[Found]], None] = lambda _: None,
     up_to: Lease | None = None,
+    keep_disks: bool = False,
 ) -> None:
     """Delete all that bears the stack's label, and raise unless Google confirms that nothing is left.
 
@@ -156,6 +165,7 @@ def delete_stack(
     """
 
     def doomed(found: list[Found]) -> list[Found]:
+        found = [item for item in found if item.is_machine or not keep_disks]
         return [item for item in found if not (up_to and item.lease != up_to.id and item.created > up_to.opened)]
 
     for _ in range(3):  # a VM's disk shows only once the VM is gone, and the last look confirms

@@ -47,6 +47,7 @@ def possible_paths(project: str, stack: str, owner: str, settings: Mapping[str, 
     with suppress(UsageError):
         if isinstance(config := parse(settings), ComputeConfig):
             base, lease = Base(project=project, region="", store=""), Lease(id="", opened=0)
-            clusters = [planned_cluster(config, stack, owner, lease, base, zone) for zone in config.zones]
+            places = [(zone, each.accelerator) for each in config.variants for zone in each.zones]
+            clusters = [planned_cluster(config, stack, owner, lease, base, *place) for place in places]
             return [path for cluster in clusters for path in cloud_machines(cluster).paths()]
     return []

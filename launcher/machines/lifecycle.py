@@ -10,14 +10,25 @@ from launcher.common import clock
 from launcher.common.errors import LauncherError, Released, Unavailable, bookkeeping
 from launcher.common.records import encode
 from launcher.cost import ledger, metering
-from launcher.host.layout import StackKeys
-from launcher.machines import machines_of
+from launcher.host.layout import LeaseKeys, StackKeys
+from launcher.machines import machines_of, traits_of
 from launcher.machines.interface import Guard, Move
 
 
 def published(bucket: str, owner: str) -> Cluster | None:
     """The bucket's copy of the stack's output. It is there while the stack is up, and follows machines that move."""
-    return open_bucket(bucket).load(StackKeys(owner).cluster, Cluster)
+    cluster = open_bucket(bucket).load(StackKeys(owner).cluster, Cluster)
+    return _winner(cluster) if cluster and cluster.queued and cluster.candidates else cluster
+
+
+def _winner(cluster: Cluster) -> Cluster:
+    """A race can be won while nobody waits in it, and then only the first host to boot has said where."""
+    from launcher.machines import race, requests
+
+    winner = open_bucket(cluster.store).load(LeaseKeys(cluster.lease.id).winner, race.Winner)
+    if not winner or winner.place in ("", cluster.place) or not (stored := requests.load(cluster)):
+        return cluster
+    return next((each.cluster for each in stored.zones if each.cluster.place == winner.place), cluster)
 
 
 def publish(cluster: Cluster) -> None:
@@ -60,7 +71,7 @@ def replace_machines(
     cluster: Cluster,
     discarding: bool = False,
     move: Move | None = None,
-    check_turn: Callable[[], None] = lambda: None,
+    check_turn: Callable[[], None] | None = None,
     locate: Callable[[Cluster], Cluster] = current,
 ) -> Cluster:
     """Bring the lease's machines back after a preemption, as the last `up` asked for them. Safe to repeat.
@@ -78,6 +89,8 @@ def replace_machines(
         raise Released(f"The machines of {cluster.stack} were stopped on purpose. Start them with: tpus start")
     update_ledger(cluster, observed)
 
+    is_watcher, check_turn = check_turn is not None, check_turn or (lambda: None)
+
     def check() -> None:
         check_turn()
         _refuse_if_released(cluster)
@@ -85,7 +98,7 @@ def replace_machines(
     if observed.state is not MachineState.READY:
         try:
             # The zone is published first, so that other commands find the machines even if this watcher dies.
-            cluster = machines.replace(Guard(check, announce=publish), move)
+            cluster = machines.replace(Guard(check, publish, tries_again=is_watcher), move)
         except LauncherError:
             update_ledger(locate(cluster))
             _undo_if_destroyed(cluster)
@@ -122,6 +135,15 @@ def stop_machines(cluster: Cluster) -> None:
         metering.note(bucket, cluster, clock.now(), 0.0, "stop")
 
 
+def discard_machines(cluster: Cluster) -> None:
+    """Give up machines that are broken. Their hosts may have been silent for long, but they billed until now."""
+    machines_of(cluster).discard()
+    if not traits_of(cluster).keeps_disk:
+        with bookkeeping("record the end of billing"):
+            bucket = open_bucket(cluster.store)
+            metering.close(bucket, cluster.stack, cluster.lease, clock.now(), "preempted", if_billing=True)
+
+
 def park_machines(cluster: Cluster, cause: ReleaseCause) -> None:
     """Release the machines as the cloud does at a budget or the idle limit, which leaves the lease to a queued run."""
     bucket = open_bucket(cluster.store)
@@ -155,3 +177,9 @@ def delete_machines(cluster: Cluster) -> None:
     announce_destroy(cluster)
     machines_of(cluster).delete()
     record_destroyed(cluster)
+
+
+def down_text(stack: str, cluster: Cluster | None) -> str:
+    if cluster and not traits_of(cluster).is_ours:
+        return f"{stack} is down. {cluster.name} is not its own, so it is left running, and may bill its owner."
+    return f"{stack} is down. No machine of it remains."

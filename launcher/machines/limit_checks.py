@@ -35,7 +35,7 @@ def failure(cluster: Cluster) -> str | None:
 
 def _job(cluster: Cluster) -> dict[str, Any] | None:
     """The job is in the region of the stack's base, which is nearly always the one near its machines."""
-    name = job_name(cluster.name, cluster.lease.id, "orders")
+    name = job_name(cluster, "orders")
     for region in dict.fromkeys([region_near(cluster.zone), *REGIONS]):
         with api.calling("read the stack's Cloud Scheduler job"), api.unless_missing():
             return api.get("cloudscheduler", f"projects/{cluster.project}/locations/{region}/jobs/{name}")

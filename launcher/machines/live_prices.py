@@ -84,7 +84,7 @@ def _parts(shape: Shape) -> list[tuple[str, float]]:
             pod = r"(?=.*\bPod\b)" if shape.hosts > 1 else r"(?!.*\bPod\b)"
         return [(rf"{_TIER}Tpu-?{shape.family}\b{pod}", shape.chips / 4)]
     if shape.kind == "tpu":
-        return [(f"Tpu{shape.family}{_RUNNING}", shape.chips)]
+        return [(f"Tpu{shape.family.removeprefix('tpu')}{_RUNNING}", shape.chips)]
     size = _machine_size(shape.machine_type or "")
     if size is None or shape.family not in _CARDS:
         return []
@@ -154,9 +154,9 @@ def _sku(listed: dict[str, Any]) -> Sku | None:
 
 def live_hourly(cluster: Cluster) -> float | None:
     """Today's price of all the cluster's machines, where the stack goes by the catalog's and Google gives one."""
-    if cluster.price.source != "catalog":
+    if cluster.price.source != "catalog" or cluster.flex_start:
         return None
     with suppress(UsageError):  # a custom machine type is not in the catalog
         if (live := live_price(cluster.accelerator, cluster.zone, cluster.spot, cluster.project)) and live.hourly:
-            return live.hourly * (len(cluster.hosts) if cluster.kind == "gpu" else 1)
+            return live.hourly * (len(cluster.hosts) if cluster.kind == "gpu" else cluster.slices)
     return None

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from launcher.cluster import Api
 from launcher.common.errors import LauncherError, Unavailable
 from launcher.google import api
-from launcher.machines import hardware
+from launcher.machines import catalog, hardware
 from launcher.machines.catalog import Shape
 
 
@@ -21,8 +22,8 @@ def runtimes(project: str, zone: str) -> list[str]:
     return [offered["version"] for offered in listed]
 
 
-def offers(project: str, zone: str, shape: Shape) -> bool:
-    if shape.kind == "tpu":
+def offers(project: str, zone: str, shape: Shape, through: Api = "tpu") -> bool:
+    if shape.kind == "tpu" and through == "tpu":
         return shape.accelerator in tpu_types(project, zone)
     attached = hardware.takes_attached_gpus(shape.machine_type or "")
     wanted = f"acceleratorTypes/{shape.family}" if attached else f"machineTypes/{shape.machine_type}"
@@ -66,4 +67,6 @@ def zones_offering(project: str, shapes: Sequence[Shape]) -> dict[str, list[str]
     kinds = {shape.kind for shape in shapes}
     tpus = tpu_zones(project) if "tpu" in kinds else {}
     gpus = gpu_zones(project) if "gpu" in kinds else {}
+    for shape in filter(catalog.needs_compute, shapes):
+        tpus[shape.accelerator] = [zone for zone in shape.zones if offers(project, zone, shape, "compute")]
     return {shape.accelerator: tpus.get(shape.accelerator) or gpus.get(shape.family, []) for shape in shapes}

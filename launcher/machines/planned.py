@@ -11,11 +11,14 @@ from launcher.base_output import Base
 from launcher.bucket import open_bucket
 from launcher.cluster import CloudWatcher, Cluster, Host, Lease, Price
 from launcher.common import clock, naming
-from launcher.common.errors import LauncherError, Released
+from launcher.common.errors import LauncherError, Released, UsageError
 from launcher.common.home import local_bucket, local_secrets
 from launcher.common.units import duration
 from launcher.cost import ledger
+from launcher.google import access
+from launcher.machines import catalog
 from launcher.machines.config import ComputeConfig
+from launcher.machines.kinds import full_kind
 from launcher.machines.settings import refuse
 
 
@@ -53,11 +56,22 @@ def next_lease(
 
 
 def planned_cluster(
-    config: ComputeConfig, stack: str, owner: str, lease: Lease, base: Base | None = None, zone: str = ""
+    config: ComputeConfig,
+    stack: str,
+    owner: str,
+    lease: Lease,
+    base: Base | None = None,
+    zone: str = "",
+    accelerator: str = "",
 ) -> Cluster:
-    """Its hosts have no addresses yet. Local hosts have no `base` and no `zone`."""
+    """Its hosts have no addresses yet. Local hosts have no `base` and no `zone`. `accelerator` is one of a list."""
+    whole, config, others = config, config.variant(accelerator or config.accelerator), []
     if base:
-        name, user = naming.machine_name(stack, owner), os.environ.get("LAUNCHER_SSH_USER") or naming.LOGIN
+        from launcher.machines.zones import candidates
+
+        others = candidates(whole, base) if base.region and (whole.queued or whole.others) else []
+        login = f"{naming.LOGIN}-{owner}" if config.existing else naming.LOGIN  # other stacks may use that machine too
+        name, user = _name(config, config is whole, stack, owner), os.environ.get("LAUNCHER_SSH_USER") or login
         bucket, secret_store, price = base.store, base.vault, config.price(zone)
         job = f"projects/{base.project}/locations/{base.limits_region}/jobs/tpus-watcher-{owner}-{lease.id}"
         watcher = CloudWatcher(job=job, notify_secret=base.notify_secret) if base.watcher_account else None
@@ -90,4 +104,27 @@ def planned_cluster(
         mount_bucket=config.mount_bucket is not False,
         idle_minutes=config.idle_minutes,
         watcher=watcher if config.watcher else None,
+        slices=config.slices,
+        api=config.api,
+        flex_start=config.flex_start,
+        existing=bool(config.existing),
+        has_base=not config.bucket,
+        candidates=tuple(others) if len(others) > 1 else (),
     )
+
+
+def _name(config: ComputeConfig, is_first: bool, stack: str, owner: str) -> str:
+    """Accelerators that wait in line together may do so in one zone, and so need different names."""
+    if config.existing:
+        return config.existing
+    if config.queued and not is_first:
+        return f"{naming.short_machine_name(stack, owner)}-{config.accelerator}"
+    is_group = full_kind(config) != config.kind
+    return naming.short_machine_name(stack, owner) if is_group else naming.machine_name(stack, owner)
+
+
+def base_of_bucket(config: ComputeConfig, project: str | None) -> Base:
+    """What stands for the base of an existing machine that has only a bucket."""
+    if not (project := project or access.default_project()):
+        raise UsageError(f"No Google Cloud project is set. {access.NAME_A_PROJECT}")
+    return Base(project=project, region=catalog.region_of(config.zones[0]), store=f"gs://{config.bucket}")

@@ -12,14 +12,24 @@ from launcher.common.records import Record, Value, encode
 
 
 class Request(Value, frozen=True, kw_only=True):
-    cluster: Cluster  # the machines as they will be in one zone, less their addresses
+    cluster: Cluster  # the machines as they will be with one accelerator in one zone, less their addresses
     body: dict[str, Any]  # what `CloudMachines.request` returned, and `create` takes
+    metadata: dict[str, str] = {}  # where it differs from that of the stack's other requests
 
 
 class Requests(Record, frozen=True, kw_only=True):
     zones: tuple[Request, ...]  # in the order to try them
     metadata: dict[str, str]  # the same in every zone, and large, since it holds the startup script
     limit_jobs: tuple[str, ...]  # the paths of the Cloud Scheduler jobs that hold the lease's limits; first, the check
+    is_plain: bool = True  # the machines are resources of Pulumi's Google provider
+
+    def of(self, cluster: Cluster) -> Request | None:
+        """The request for that accelerator in that zone."""
+        return next((each for each in self.zones if each.cluster.place == cluster.place), None)
+
+    def preferring(self, cluster: Cluster) -> list[Request]:
+        """In order, with those first that have the cluster's accelerator."""
+        return sorted(self.zones, key=lambda each: each.cluster.accelerator != cluster.accelerator)
 
 
 def save(requests: Requests) -> None:

@@ -58,12 +58,12 @@ def change(doing: str, method: str, path: str, body: object = None, **query: obj
     finish(operation, doing)
 
 
-def finish(operation: Json, doing: str) -> None:
+def finish(operation: Json, doing: str, service: str = "tpu") -> None:
     """Wait for the operation, and raise its error."""
     for _ in api.rounds(OPERATION_TIMEOUT):
         if not operation.get("done"):
             with api.calling(doing):
-                operation = api.get("tpu", operation["name"])
+                operation = api.get(service, operation["name"])
         if error := operation.get("error"):
             raise explained(doing, f"Error code {error.get('code')}, message: {error.get('message')}")
         if operation.get("done"):
@@ -73,13 +73,15 @@ def finish(operation: Json, doing: str) -> None:
 
 def _describe_node(path: str, node: Json) -> Found:
     state, spot = node.get("state", ""), node.get("schedulingConfig", {}).get("spot", False)
+    request = node.get("queuedResource", "").rpartition("/")[2]
     return Found(
         kind="node",
         state=state,
         condition=node_condition(state, spot, MachineState.PENDING),
         created=api.instant(node.get("createTime")),
         bills=state == "READY",
-        queued=bool(node.get("queuedResource")),
+        queued=bool(request),
+        parent=f"{path.rsplit('/', 2)[0]}/queuedResources/{request}" if request else "",
         **from_labels(path, node.get("labels", {}), spot),
     )
 
@@ -102,10 +104,12 @@ def _list(field: str, describe: Callable[[str, Json], Found], project: str, unre
             yield describe(f"projects/{project}/{item['name'].split('/', 2)[2]}", item)
 
 
-def _delete(path: str, **query: str) -> None:
+def _delete(path: str, wait: bool, **query: str) -> None:
     doing = f"delete {path.rpartition('/')[2]}"
     with api.calling(doing), api.unless_missing():
-        finish(api.send("DELETE", "tpu", path, None, **query), doing)
+        operation = api.send("DELETE", "tpu", path, None, **query)
+        if wait:
+            finish(operation, doing)
 
 
 COLLECTIONS = {

@@ -1,9 +1,9 @@
-"""Which zones a stack may use, and trying them in turn. `up` and recovery both do it this way."""
+"""Which accelerators and zones a stack may use, and trying them in turn. `up` and recovery both do it this way."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 from launcher.base_output import Base
-from launcher.cluster import Price
+from launcher.cluster import Candidate, Cluster
 from launcher.common.errors import LauncherError, NoCapacity, UsageError, is_permanent
 from launcher.common.progress import log, phase
 from launcher.common.units import per_hour
@@ -23,9 +23,14 @@ def transfer_warning(base: Base, zone: str) -> str:
     return f"{zone} is outside the bucket's region, {base.region}: data and checkpoints cross at {price}"
 
 
-def allowed_zones(config: ComputeConfig, base: Base) -> list[str]:
-    """The zones to try, in order."""
-    allowed = [zone for zone in config.zones if config.allow_cross_region or catalog.region_of(zone) == base.region]
+def candidates(config: ComputeConfig, base: Base) -> list[Candidate]:
+    """What the stack may get, in order of preference: the first accelerator in each of its zones, then the next."""
+    allowed = [
+        variant.candidate(zone)
+        for variant in config.variants
+        for zone in variant.zones
+        if config.allow_cross_region or catalog.region_of(zone) == base.region
+    ]
     if not allowed:
         raise UsageError(
             f"Config key zones: {transfer_warning(base, config.zones[0])}. Choose zones in {base.region}, name a base "
@@ -34,23 +39,27 @@ def allowed_zones(config: ComputeConfig, base: Base) -> list[str]:
     return allowed
 
 
-def create_in_first(
-    accelerator: str,
-    prices: Mapping[str, Price],
-    create: Callable[[str], None],
+def allowed_zones(config: ComputeConfig, base: Base) -> list[str]:
+    return list(dict.fromkeys(candidate.zone for candidate in candidates(config, base)))
+
+
+def create_in_first[Place: (Candidate, Cluster)](
+    places: Sequence[Place],
+    create: Callable[[Place], None],
     is_anything_left: Callable[[], bool],
     clear: Callable[[str], None],
     not_tried: Sequence[str] = (),
-) -> str:
-    """Try the zones in `prices` until one has the machines, and return it. Nothing of the stack exists beforehand.
+) -> Place:
+    """Try the places until one has the machines, and return it. Nothing of the stack exists beforehand.
 
     What a failed `create` leaves in its zone is cleared before the next is tried, so two sets never exist.
     """
     refusals = {}
-    for zone, price in prices.items():
+    for place in places:
+        accelerator, zone = place.accelerator, place.zone
         try:
-            with phase(f"Creating {accelerator} in {zone}, at {per_hour(price.hourly)}"):
-                create(zone)
+            with phase(f"Creating {accelerator} in {zone}, at {per_hour(place.price.hourly)}"):
+                create(place)
         except LauncherError as error:
             if not error.reason:  # the zone is not to blame
                 raise
@@ -60,24 +69,27 @@ def create_in_first(
             if failure in (Failure.TRANSIENT, Failure.ALREADY_EXISTS) and is_anything_left():
                 raise final from error  # the machines may be sound, and then the next try adopts them
             clear(zone)
-            refusals[zone] = error.reason
+            refusals[accelerator, zone] = error.reason
             is_full = error_type(error.reason) is NoCapacity
             log.info("%s %s.", zone, f"has no {accelerator} free" if is_full else f"did not create {accelerator}")
         else:
-            return zone
-    raise _no_zone(accelerator, refusals, not_tried)
+            return place
+    raise no_zone(refusals, not_tried)
 
 
-def _no_zone(accelerator: str, refusals: Mapping[str, str], not_tried: Sequence[str]) -> LauncherError:
-    """The error for what each zone said. It is permanent only if every zone's answer is."""
+def no_zone(refusals: Mapping[tuple[str, str], str], not_tried: Sequence[str] = ()) -> LauncherError:
+    """The error for what Google said of each accelerator and zone. It is permanent only if every answer is."""
     errors = [error_type(text)() for text in refusals.values()]
     most_hopeful = min(errors, key=lambda error: (not isinstance(error, NoCapacity), is_permanent(error)))
     all_full = all(isinstance(error, NoCapacity) for error in errors)
-    zones_by_text: dict[str, list[str]] = {}
-    for zone, text in refusals.items():
-        zones_by_text.setdefault(f"{text.rstrip('. ')}.", []).append(zone)
-    lines = [f"No zone had {accelerator} free." if all_full else f"Could not create {accelerator} in any zone."]
-    lines += [f"  {', '.join(zones)}: {text}" for text, zones in zones_by_text.items()]
+    accelerators = dict.fromkeys(accelerator for accelerator, _ in refusals)
+    places_by_text: dict[str, list[str]] = {}
+    for (accelerator, zone), text in refusals.items():
+        place = f"{accelerator} in {zone}" if len(accelerators) > 1 else zone
+        places_by_text.setdefault(f"{text.rstrip('. ')}.", []).append(place)
+    wanted = " or ".join(accelerators)
+    lines = [f"No zone had {wanted} free." if all_full else f"Could not create {wanted} in any zone."]
+    lines += [f"  {', '.join(places)}: {text}" for text, places in places_by_text.items()]
     lines += [f"  Not tried: {reason}. allowCrossRegion permits it." for reason in not_tried]
     lines += dict.fromkeys(classify(text).advice for text in refusals.values())
     return type(most_hopeful)("\n".join(lines))

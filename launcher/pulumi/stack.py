@@ -218,7 +218,13 @@ class PulumiStack:
 
     def base(self, name: str | None = None) -> Base:
         """The output of the base stack `name`: by default the one in this stack's config, or this very stack."""
-        name = name or str(getattr(self.config(), "base", self.reference))
+        if not name:
+            from launcher.machines.config import ComputeConfig
+            from launcher.machines.planned import base_of_bucket
+
+            if isinstance(config := self.config(), ComputeConfig) and config.bucket:
+                return base_of_bucket(config, self.settings()["config"].get("gcp:project"))
+            name = str(getattr(config, "base", self.reference))
         if "/" in self.reference and "/" not in name:
             name = f"{self.reference.rpartition('/')[0]}/{name}"
         stack = PulumiStack(self.project, name, self.backend)

@@ -18,8 +18,12 @@ METER = f"pulumi-python:dynamic/{NAME}:Meter"
 
 def is_machine(type_: str) -> bool:
     """Whether resources of this Pulumi type are machines, or a request for some."""
-    name = type_.rpartition(":")[2]
-    return name in ("V2Vm", "Instance", "LocalHosts") or (type_.startswith("pulumi-python:") and "Queued" in name)
+    return type_.rpartition(":")[2] in ("V2Vm", "Instance", "LocalHosts") or is_requested(type_)
+
+
+def is_requested(type_: str) -> bool:
+    """Whether it stands for machines that are made from the stored requests, and not by Pulumi's Google provider."""
+    return type_ in (f"pulumi-python:dynamic/{NAME}:{name}" for name in ("RequestedMachines", "QueuedResource"))
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from launcher.pulumi.stack_file import write_yaml
 from launcher.pulumi.state import State, is_machine
 
 TEARDOWN_VARIABLE = "LAUNCHER_TEARDOWN"  # tells the stack's resources that the destroy is not a bare one
+PROGRESS = "tpus: "  # starts what the program says about getting machines
 # These steer the Pulumi program, so an update never inherits them from the user's shell.
 _PROGRAM_VARIABLES = (ZONE_VARIABLE, LEASE_VARIABLE, DEFER_VARIABLE)
 _PAST_TENSE = {
@@ -137,10 +138,10 @@ class _Progress:
                 self.warned.add(warning)
                 log.warning("%s", warning)
         for message in messages(events, "info"):
-            if message.startswith("Waiting for "):  # how our program reports on a queued request
-                log.info("%s", message)
+            if message.startswith(PROGRESS):
+                log.info("%s", message.removeprefix(PROGRESS))
         for step in (event.finished.step for event in events if event.finished):
-            if step.op in _PAST_TENSE and (step.type.startswith("gcp:") or "Queued" in step.type):
+            if step.op in _PAST_TENSE and (step.type.startswith("gcp:")):
                 log.info("  %s %s", _PAST_TENSE[step.op], step.label)
         for step in (event.began.step for event in events if event.began):
             if step.op.startswith("create") and step.type.endswith(":V2Vm"):

@@ -28,6 +28,7 @@ class EndAttempt:
     culprit: HostView | None = None
     frozen: bool = False  # a host went silent while the cloud called it ready
     cause: ReleaseCause | None = None
+    expired: bool = False  # the machines' flex-start time is up
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Provision:
 @dataclass(frozen=True)
 class Replace:
     discard: str = ""  # a generation of machines to give up although the cloud has not taken them
-    move: bool = False  # machines that keep their disks have waited long enough in their zone, so try the others
+    move: bool = False  # GPU VMs, or the slices that are left, have waited long enough for the rest, so try elsewhere
+    expired: bool = False  # the flex-start time of `discard` is up
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from launcher.common.phrases import counted, named_hosts
-from launcher.common.units import duration
+from launcher.common.units import duration, per_hour
 from launcher.history import events
 from launcher.history.events import Verdict
 from launcher.history.state import History
@@ -49,8 +49,12 @@ def message(history: History) -> Message | None:
             return Message(f"The job was not started on any host. {event.reason}")
         case events.Stopping():
             reasons = {"budget": "--max-cost is reached", "deadline": "maxHours is nearly over"}
+            reasons["expiry"] = "the machines' flex-start time is nearly up"
             reason = event.detail or reasons.get(event.cause, f"the run is {event.cause}")
             return Message(f"Stopping the job, as {reason}. It has {duration(event.grace)} to end.")
+        case events.Ended(expired=True):
+            text = f"Attempt {submission.attempts[-1].number} of {run} was stopped, as {event.detail}."
+            return Message(f"{text} The run goes on in a new request.", f"{run} waits for new machines")
         case events.Ended(verdict=Verdict.PREEMPTED | Verdict.STALLED):
             text = f"Attempt {submission.attempts[-1].number} of {run} {outcome(event.verdict, event.detail)}"
             return Message(text, f"{run} {event.verdict.value}")
@@ -65,11 +69,14 @@ def message(history: History) -> Message | None:
             return Message(f"{event.reason}\nTrying again in {duration(event.until - event.at)}.", title)
         case events.Replacing() if event.discard and submission.aborts and not submission.postponed:
             return Message("No job can be started on these machines, so they are replaced.")
-        case events.Replaced() if event.moved_from:
+        case events.Replaced() if event.moved_from or event.now:
             text = f"Run {run} moved from {event.moved_from} to {event.zone}."
+            if got := event.now:
+                text = f"Run {run} goes on with {got.accelerator} in {got.zone}, in place of {event.changed_from}"
+                text += f", at {per_hour(got.price.hourly)}."
             if event.kept_disks:
                 text += f" The disks of {named_hosts(event.kept_disks)} are kept until the stack is down: tpus list"
-            return Message(text)
+            return Message(text, f"{run} now has {event.now.accelerator}" if event.now else "")
         case events.Finished():
             return Message(f"Run {run} {outcome(event.verdict, event.detail)}", f"{run} {event.verdict.value}")
         case events.Closed() if event.problem:

@@ -55,6 +55,9 @@ def close(recorder: Recorder, tear_down: bool) -> None:
             driver.queue.abandon(f"the machines were kept after run {run}", recorder.clock.now())
     if ours and has_budget and not (kept or release):
         recorder.bucket.delete(LeaseKeys(driver.cluster.lease.id).order("budget"))
+    if submission.replacing and not release:  # the watcher that filed a request may have died in the wait
+        with bookkeeping("withdraw the request for machines"):
+            driver.stop_waiting()
     if submission.needs_first_machines and not (submission.queued or release):
         with bookkeeping("end a lease that has no machines"):
             if driver.observe().state == MachineState.MISSING and not driver.superseded:

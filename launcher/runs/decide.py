@@ -45,6 +45,7 @@ class Timeouts:
     connect: float = 1800  # for hosts that the cloud calls ready to answer
     boot: float = 600  # the same for a replacement, which holds nothing yet, and so is given up sooner
     restart: float = 120  # for the zone of preempted GPU VMs to take them back
+    slice: float = 600  # for a lost slice to be replaced while the others bill
     errors: float = 7200  # for a replacement to get past errors that are not known to be permanent
     close: float = 3600  # for a teardown to get past errors and outages
     retries: int = 6  # as well as any of those times that ends a run, since a laptop may have slept through it
@@ -163,7 +164,7 @@ class _During:
         self.hosts, self.state = hosts, state = seen.hosts, seen.machines.state
         stopping = attempt.stopping
         self.causes = {host.status.cause for host in hosts if host.status} | {stopping.cause if stopping else None}
-        self.culprit = None if self.causes & {"notice", "signal"} else first_failure(hosts)
+        self.culprit = None if self.causes & {"notice", "signal", "expiry"} else first_failure(hosts)
         self.crashed = self.culprit is not None and all(host.exited for host in hosts)
         # Just after the start, a host may have no status only because the word to go has yet to reach it.
         starting = now - attempt.started.at < timeouts.crash + timeouts.poll and state not in GONE
@@ -180,6 +181,7 @@ class _During:
         return (
             self.released()
             or self.told_to_end()
+            or self.expired()
             or _unknown(self.seen)
             or self.preempted()
             or self.host_lost()
@@ -233,6 +235,14 @@ class _During:
 
     def cancelled(self, detail: str, grace: float) -> Action:
         return EndAttempt(Verdict.CANCELLED, detail) if self.settled else self.stop("cancelled", grace, detail)
+
+    def expired(self) -> Action | None:
+        """The hosts know that time themselves, so the job saves with no watcher too."""
+        save_at = self.seen.machines.save_at
+        if "expiry" not in self.causes and (self.crashed or save_at is None or self.now < save_at):
+            return None
+        detail = "the machines' flex-start time is up"
+        return EndAttempt(Verdict.PREEMPTED, detail, expired=True) if self.settled else self.stop("expiry", SAVE_MARGIN)
 
     def preempted(self) -> Action | None:
         if not (self.state in GONE or (self.state == MachineState.PENDING and self.settled)):
@@ -323,6 +333,8 @@ def _between_attempts(submission: Submission, seen: Observation, timeouts: Timeo
         return released(limit)
     if to_restart and not submission.replacing:
         return Replace(generation)
+    if (save_at := seen.machines.save_at) and now >= save_at - timeouts.stale and not submission.replacing:
+        return Replace(generation, expired=True)
     if state in GONE or submission.replacing:
         if submission.preemptions + (not submission.loss_counted) > submission.spec.policy.preemptions:
             return FinishRun(Verdict.PREEMPTED, "the machines were preempted, and --max-preemptions is used up")
@@ -354,9 +366,10 @@ def no_machines(submission: Submission, reason: str) -> FinishRun:
 
 def _replacement(submission: Submission, timeouts: Timeouts, now: float) -> Action:
     discard, postponed = submission.replacing.discard if submission.replacing else "", submission.postponed
-    has_waited = bool(postponed) and postponed[-1].until - postponed[0].at >= timeouts.restart
-    pause = _pause_between_tries(submission, timeouts, now)
-    return pause or Replace(discard, move=has_waited and _keeps_disks(submission))
+    waited = postponed[-1].until - postponed[0].at if postponed else 0
+    has_slices = submission.spec.cluster.slices > 1
+    move = waited >= timeouts.restart if _keeps_disks(submission) else has_slices and waited >= timeouts.slice
+    return _pause_between_tries(submission, timeouts, now) or Replace(discard, move)
 
 
 def _after_false_starts(submission: Submission, generation: str, timeouts: Timeouts, now: float) -> Action:

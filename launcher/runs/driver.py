@@ -189,6 +189,7 @@ class StackDriver:
         }
         launch = {name: value for name, value in launch.items() if value is not None}
         launch |= {**place, "mount": self.cluster.mount_bucket, "coordinator": fleet.hosts[0].internal_address}
+        launch |= {"slices": connect.slices_of(self.cluster, fleet)}
         fleet.all(
             "Preparing", lambda link: link.call("prepare", PREPARE_TIMEOUT, launch={**launch, "index": link.index})
         )
@@ -230,8 +231,8 @@ class StackDriver:
 
     def replace(self, discard: str, move: Move | None, check_turn: Callable[[], None]) -> None:
         self.close()
-        if discard and (machines := machines_of(self.cluster)).observe().generation == discard:
-            machines.discard()
+        if discard and machines_of(self.cluster).observe().generation == discard:
+            lifecycle.discard_machines(self.cluster)
         self.cluster = lifecycle.replace_machines(self.cluster, bool(discard), move, check_turn, self._locate)
         self.generation = ""
 
@@ -243,9 +244,9 @@ class StackDriver:
         self.close()
         name, machines = self.cluster.stack, machines_of(self.cluster)
         if destroy or not machines.traits.keeps_disk:
-            with phase(f"Deleting the machines of {name}"):
+            with phase(f"{'Deleting' if machines.traits.is_ours else 'Leaving'} the machines of {name}"):
                 lifecycle.delete_machines(self.cluster)
-            log.info("%s is down. No machine of it remains.", name)
+            log.info("%s", lifecycle.down_text(name, self.cluster))
             self.after_destroy(self.cluster)
         else:
             with phase(f"Stopping {name}"):

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from launcher.cluster import Candidate
 from launcher.common.errors import (
     BrokenMachine,
     InUse,
@@ -24,6 +25,7 @@ from launcher.history.status import Stop, progress_host
 from launcher.host.layout import LeaseKeys
 from launcher.host.limits import save_before
 from launcher.host.text import pack
+from launcher.machines import traits_of
 from launcher.machines.interface import Move
 from launcher.runs import actions, closing, decide, handover
 from launcher.runs.actions import Action, Begin, CloseRun, EndAttempt, FinishRun, Launch, Provision, Replace
@@ -83,14 +85,17 @@ class Executor(Recorder):
             unsaved_hosts=tuple(host.index for host in hosts if host.status is None or not host.status.saved),
             cause=end.cause,
             frozen=end.frozen,
+            expired=end.expired,
             lost=lost_files(hosts),
         )
 
-    def _schedule_budget_release(self) -> float | None:
-        spec = self.submission.spec
-        return budget.schedule_budget_release(
-            self.bucket, self.driver.cluster, spec.budget, spec.since, self.clock.now()
-        )
+    def _schedule_budget_release(self, any_may_win: bool = False) -> float | None:
+        """Until it is known which candidate gives the machines, the dearest one counts."""
+        spec, cluster = self.submission.spec, self.driver.cluster
+        if any_may_win and cluster.candidates:
+            dearest = max((each.price for each in cluster.candidates), key=lambda price: price.for_budget or 0)
+            cluster = replace(cluster, price=dearest)
+        return budget.schedule_budget_release(self.bucket, cluster, spec.budget, spec.since, self.clock.now())
 
     def _withdraw_release(self) -> None:
         """Under --down, hosts ask for their release after a run, and after a preemption that they took for a crash."""
@@ -99,7 +104,7 @@ class Executor(Recorder):
     def _while_replacing(self) -> None:
         """Waiting for machines costs nothing, so the budget's end moves on with the clock."""
         with suppress(LauncherError, OSError):
-            self._schedule_budget_release()
+            self._schedule_budget_release(any_may_win=True)
             if self.observer.cancel(self.submission):
                 self.driver.stop_waiting()
 
@@ -136,7 +141,7 @@ class Executor(Recorder):
         self.take_over()
         if not self._claim_stack():
             return
-        self._schedule_budget_release()
+        self._schedule_budget_release(any_may_win=True)
         if self.submission.is_from_queue:  # machines that it lacks are then made as after a preemption
             self._withdraw_release()
             self.record(events.Provisioned)
@@ -160,14 +165,12 @@ class Executor(Recorder):
     def _replace(self, action: Replace) -> None:
         if not (self.submission.attempts or self._claim_stack()):
             return
-        self.record(events.Replacing, discard=action.discard)
-        origin, tag = (
-            self.driver.cluster.zone,
-            slug(f"{self.submission.spec.id[:6]}-{len(self.journal.history.attempts)}"),
-        )
-        move = Move(keep=decide.disks_to_keep(self.submission, origin), tag=tag) if action.move else None
+        self.record(events.Replacing, discard=action.discard, expired=action.expired)
+        origin, attempts = self.driver.cluster, self.journal.history.attempts
+        keep = decide.disks_to_keep(self.submission, origin.zone) if traits_of(origin).keeps_disk else ()
+        move = Move(keep=keep, tag=slug(f"{self.submission.spec.id[:6]}-{len(attempts)}")) if action.move else None
         self._withdraw_release()
-        self._schedule_budget_release()
+        self._schedule_budget_release(any_may_win=True)
         try:
             doing = "Getting the machines" if self.submission.needs_first_machines else "Replacing the machines"
             with phase(doing), self.clock.every(BEAT_EVERY, self._while_replacing):
@@ -186,9 +189,13 @@ class Executor(Recorder):
             else:
                 self._finish(decide.no_machines(self.submission, f": {error}"))
         else:
-            zone = self.driver.cluster.zone
-            moved = {"moved_from": origin, "kept_disks": move.keep} if move and zone != origin else {}
-            self.record(events.Replaced, zone=zone, **moved)
+            cluster, told = self.driver.cluster, dict[str, object]()
+            if move and cluster.place != origin.place:
+                told |= {"moved_from": origin.zone, "kept_disks": move.keep}
+            if self.submission.attempts and cluster.accelerator != (had := attempts[-1].started.accelerator):
+                got = Candidate(accelerator=cluster.accelerator, zone=cluster.zone, price=cluster.price)
+                told |= {"changed_from": had, "now": got}
+            self.record(events.Replaced, zone=cluster.zone, **told)
 
     def _launch(self) -> None:
         """The first attempt and every later one."""
@@ -213,6 +220,7 @@ class Executor(Recorder):
         launch = {"run": run, "attempt": attempt, "opened": self.submission.spec_event, "nonce": nonce}
         launch |= {"commit": self.journal.next_number}
         launch |= {"deadline_stop": lease.deadline and save_before(lease.opened, lease.deadline)}
+        launch |= {"save_at": self.driver.observe().save_at if cluster.flex_start else None}
         launch |= {"earlier_hosts": before and before.started.hosts}
         launch |= {"resume": resume and {"root": resume.root, "name": pack(resume.name), "step": resume.step}}
         try:

@@ -68,7 +68,7 @@ def _text(history: History, event: events.Event) -> str | None:
             return "The machines are up."
         case events.Replacing():
             return "Getting the machines." if history.submission.needs_first_machines else "Replacing the machines."
-        case events.Replaced() if not event.moved_from:
+        case events.Replaced() if not (event.moved_from or event.now):
             text = "The machines are back" if history.submission.attempts else "The machines are up"
             return f"{text}, in {event.zone}." if event.zone else f"{text}."
         case events.Closed(released=True):

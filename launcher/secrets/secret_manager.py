@@ -101,6 +101,8 @@ class SecretManager(SecretStore):
 
     def _grant(self, name: str) -> None:
         """The policy's etag makes Google refuse the write if someone else changed it meanwhile."""
+        if not self.base.worker_account:  # an existing machine, with no base
+            return log.info("For hosts to read %s, their service account needs %s on it.", name, ACCESSOR)
         member, path = f"serviceAccount:{self.base.worker_account}", self._path(name)
         with api.calling(f"let the hosts read secret {name}"):
             policy = api.get(SERVICE, f"{path}:getIamPolicy", **{"options.requestedPolicyVersion": 3})

@@ -1,6 +1,7 @@
 """Logging in to a host whose key is pinned. The only import of Fabric."""
 
 import logging
+import socket
 from functools import cache
 from typing import Any
 
@@ -8,6 +9,7 @@ import fabric
 import paramiko
 
 from launcher.cluster import Host
+from launcher.common.errors import Unavailable
 from launcher.ssh.identity import key_file
 
 KEEPALIVE = 30  # seconds
@@ -27,6 +29,17 @@ def _config() -> fabric.Config:
 @cache
 def _key(path: str) -> paramiko.PKey:
     return paramiko.Ed25519Key.from_private_key_file(path)
+
+
+def offered_key(host: Host) -> str:
+    """The 'ssh-ed25519 BASE64' that whoever answers at the host's address shows."""
+    try:
+        with socket.create_connection((host.address, host.port), 15) as sock, paramiko.Transport(sock) as transport:
+            transport.get_security_options().key_types = ["ssh-ed25519"]
+            transport.start_client(timeout=15)
+            return f"ssh-ed25519 {transport.get_remote_server_key().get_base64()}"
+    except (OSError, EOFError, paramiko.SSHException) as error:
+        raise Unavailable(f"{host.name} gave no SSH host key: {error}. Check that its firewall lets you in.") from error
 
 
 def log_in(sock: Any, host: Host, user: str, host_key: str, timeout: float) -> fabric.Connection:

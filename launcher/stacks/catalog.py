@@ -77,9 +77,8 @@ def _configured_project() -> str | None:
 def live_entries(name: str | None = None, project: str | None = None) -> list[Entry]:
     """Where Google lists no price, the built-in one stands in, and says so by its `source`."""
     from launcher.machines import live_prices, offerings
-    from launcher.stacks import project_checks
 
-    shapes, project = _chosen(name), project or _configured_project() or project_checks.default_project()
+    shapes, project = _chosen(name), project or _configured_project() or access.default_project()
     if not project:
         raise UsageError(f"What is offered depends on the project. Give --project. {access.NAME_A_PROJECT}")
     with phase("Asking Google"):

@@ -98,6 +98,8 @@ def _scale_steps(
     stack: PulumiStack, accelerator: str, hosts: int | None, zones: Sequence[str], stop_run: bool, consent: Consent
 ) -> tuple[list[Step], dict[str, Any]]:
     stack.project.check_program()
+    if existing := compute_config(stack, stack.settings()).existing:
+        raise UsageError(f"{existing} was not made by {stack.name}, which cannot resize it. Use another stack.")
     wanted = {"accelerator": accelerator, "hosts": "" if hosts is None else str(hosts), "zones": ",".join(zones)}
     changes = {key: value for key, value in wanted.items() if value or key == "accelerator"}
     scaled, dropped = _scaled(stack, changes)
@@ -138,11 +140,15 @@ def scale_stack(
     return cluster
 
 
-def _preempt_steps(stack: PulumiStack, hosts: HostChoice, notice: float) -> Iterator[Step]:
+def _preempt_steps(stack: PulumiStack, hosts: HostChoice, notice: float, of_slice: int | None) -> Iterator[Step]:
     from launcher.machines.connect import hosts_of
 
     machines = machines_of(cluster := stack.cluster())
     alive = machines.preemptible_hosts()
+    if of_slice is not None:
+        if hosts is not None or not 0 <= of_slice < cluster.slices:
+            raise UsageError(f"Give --slice a number from 0 to {cluster.slices - 1}, and leave --host out.")
+        hosts = range(of_slice * cluster.hosts_per_slice, (of_slice + 1) * cluster.hosts_per_slice)
     chosen = [index for index in hosts_of(cluster, hosts) if index in alive]
     if not chosen:
         raise StackNotUp(f"No such host of {stack.name} is running. Bring them back with: tpus up -s {stack.name}")
@@ -158,10 +164,12 @@ def _preempt_steps(stack: PulumiStack, hosts: HostChoice, notice: float) -> Iter
     yield Step(f"kill every process of {names}, and erase the disks", take, waiting)
 
 
-def plan_preempt(stack: PulumiStack, hosts: HostChoice = None, notice: float = 0) -> list[str]:
-    return describe(_preempt_steps(stack, hosts, notice))
+def plan_preempt(
+    stack: PulumiStack, hosts: HostChoice = None, notice: float = 0, of_slice: int | None = None
+) -> list[str]:
+    return describe(_preempt_steps(stack, hosts, notice, of_slice))
 
 
-def preempt_hosts(stack: PulumiStack, hosts: HostChoice = None, notice: float = 0) -> None:
+def preempt_hosts(stack: PulumiStack, hosts: HostChoice = None, notice: float = 0, of_slice: int | None = None) -> None:
     """Do to a local stack what Google does to a spot pod. `hosts` None means all."""
-    perform(_preempt_steps(stack, hosts, notice))
+    perform(_preempt_steps(stack, hosts, notice, of_slice))

@@ -144,8 +144,8 @@ class _Teardown:
         if self.state.lease and not self._cluster:
             return [self.state.project] if self.state.project else []
         if cluster := self._cluster:
-            return [cluster.project] if cluster.project else []
-        if self.config and not traits_of(self.config).is_cloud:
+            return [cluster.project] if cluster.project and traits_of(cluster).is_ours else []
+        if self.config and not (traits_of(self.config).is_cloud and traits_of(self.config).is_ours):
             return []
         if self.config:
             with suppress(StackNotUp, Unavailable):
@@ -199,7 +199,7 @@ class _Teardown:
             self._withdraw()
         if self.state.damage and not self.state.damage.backup:
             log.warning("%s", self.state.damage)
-        log.info("%s is down. No machine of it remains.", self.stack.name)
+        log.info("%s", lifecycle.down_text(self.stack.name, self._cluster))
         if self.state.store and self.state.store.startswith("gs://"):
             disk = f", and the disk {self.config.disk}" if self.config and self.config.disk else ""
             log.info("Still billing, for storage: %s%s.", self.state.store, disk)

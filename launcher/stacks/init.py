@@ -11,6 +11,7 @@ from pathlib import Path
 from launcher.common.errors import UsageError
 from launcher.common.progress import log
 from launcher.common.steps import Step, describe, perform
+from launcher.google.access import default_project
 from launcher.machines.config import BaseConfig
 from launcher.project import scaffold, templates, trainer
 from launcher.project.root import Project
@@ -50,7 +51,6 @@ class Init:
 
     def _share_state(self, project: Project) -> Iterator[Step]:
         from launcher.pulumi.state_bucket import create_state_bucket
-        from launcher.stacks import project_checks
 
         match = re.fullmatch(r"gs://([a-z0-9][-_.a-z0-9]{1,61}[a-z0-9])(/[-\w./]*)?", self.state or "", re.ASCII)
         if match is None:
@@ -75,7 +75,7 @@ class Init:
         bases = [stack for name in source.stack_names() if (stack := PulumiStack(source, name, backend)).is_base]
         region = next((c.region for stack in bases if isinstance(c := stack.config(), BaseConfig)), "US")
         named = (stack.settings()["config"].get("gcp:project") for stack in bases)
-        gcp_project = self.gcp_project or next(filter(None, named), None) or project_checks.default_project()
+        gcp_project = self.gcp_project or next(filter(None, named), None) or default_project()
         if not gcp_project:
             raise UsageError("The state bucket needs a GCP project. Add --project PROJECT.")
         text = f"create the private, versioned bucket gs://{bucket} in {gcp_project}, unless it exists"

@@ -10,6 +10,7 @@ from launcher.machines import traits_of
 def limits(cluster: Cluster, now: float) -> list[str]:
     """The limits that hold with no launcher alive, a sentence each."""
     fate = "stopped" if traits_of(cluster).keeps_disk else "deleted"
+    fate = fate if traits_of(cluster).is_ours else "left to their owner"
     deadline, lines = cluster.lease.deadline, []
     if deadline is None:
         lines.append("Deadline: none (set maxHours)")
@@ -19,10 +20,10 @@ def limits(cluster: Cluster, now: float) -> list[str]:
         lines.append(f"Deadline: {fate} at {instant(deadline)}, {when} (maxHours)")
     if cluster.idle_minutes:
         return [*lines, f"Idle limit: {fate} after {cluster.idle_minutes:g} idle minutes (idleMinutes)"]
-    return [*lines, "Idle limit: none (set idleMinutes)"]
+    return [*lines, "Idle limit: none (set idleMinutes)"] if traits_of(cluster).is_ours else lines
 
 
 def spelled_out(limit: str) -> str:
     """One of `limits` for a reader, saying what is deleted and that it is yet to come. JSON has the short form."""
     tense = "were due to be" if limit.endswith(" ago (maxHours)") else "will be"
-    return re.sub(r"^(Deadline|Idle limit): (?=stopped|deleted)", rf"\1: the machines {tense} ", limit)
+    return re.sub(r"^(Deadline|Idle limit): (?=stopped|deleted|left)", rf"\1: the machines {tense} ", limit)

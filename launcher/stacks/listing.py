@@ -11,6 +11,7 @@ from launcher.common.errors import LauncherError
 from launcher.common.home import home
 from launcher.common.progress import log
 from launcher.common.records import Value
+from launcher.google.access import default_project
 from launcher.machines import lifecycle
 from launcher.machines.local.pod import Pod
 from launcher.project.root import Project
@@ -20,7 +21,7 @@ from launcher.pulumi.state import State
 
 
 class Machine(Value, frozen=True, kw_only=True):
-    kind: str  # node, queued, vm, disk or local
+    kind: str  # node, queued, group, vm, disk or local
     name: str
     stack: str
     project: str
@@ -67,8 +68,6 @@ def known_projects(states: Iterable[State]) -> list[str]:
     """The GCP projects of the stacks, else the one in Google's variables."""
     if projects := {project for state in states if (project := state.base.project if state.base else state.project)}:
         return sorted(projects)
-    from launcher.stacks.project_checks import default_project
-
     return [name] if (name := default_project()) else []
 
 
@@ -118,12 +117,14 @@ def _cloud(
     machines = []
     for item in sorted(found, key=lambda each: (each.stack, each.name, each.kind)):
         cluster = cluster_of(item.owner)
-        held = cluster is not None and (cluster.zone, cluster.lease.id) == (item.zone, item.lease)
+        is_of_lease = cluster is not None and cluster.lease.id == item.lease
+        held = is_of_lease and cluster is not None and item.zone == cluster.zone
+        is_racing = is_of_lease and cluster is not None and any(it.place == item.place for it in cluster.candidates)
         hourly = item.hourly if item.bills else 0.0
-        if cluster and held and item.is_running:
+        if cluster and held and item.is_running and item.accelerator == cluster.accelerator:
             hourly = cluster.price.hourly  # with hourlyRate, if the stack sets it
-            hourly = hourly / len(cluster.hosts) if hourly and item.kind == "vm" else hourly
-        owned = held or item.is_among(states.get(item.owner, State({})).paths)
+            hourly = hourly and hourly / (len(cluster.hosts) if item.kind == "vm" else cluster.slices)
+        owned = held or is_racing or item.is_among(states.get(item.owner, State({})).paths)
         machines.append(
             Machine(
                 kind=item.kind,

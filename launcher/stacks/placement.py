@@ -1,4 +1,4 @@
-"""`up` for machines in Google Cloud: keep what fits the config, delete the rest, and have Pulumi create what lacks."""
+"""`up` for a plain TPU or plain GPU VMs: keep what fits, delete the rest, and have Pulumi create what lacks."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -84,7 +84,7 @@ class Placement:
         survey, accelerator = self.survey, self.config.accelerator
         yield from self._clearing_steps()
         for item in survey.kept:
-            if item.condition is MachineState.PENDING and not item.queued:
+            if item.condition is MachineState.PENDING:
                 text = f"{item.name}, which is {item.state}"
                 yield Step(f"wait for {text}, and replace it if it fails", self._await_kept, f"Waiting for {text}")
         if self.strays:
@@ -110,9 +110,8 @@ class Placement:
             return self._update_in_place()
         far = [zones.transfer_warning(self.base, zone) for zone in self.config.zones if zone not in self.zones]
         zones.create_in_first(
-            self.config.accelerator,
-            {zone: self.config.price(zone) for zone in self.zones},
-            create=self._create,
+            [self.config.candidate(zone) for zone in self.zones],
+            create=lambda candidate: self._create(candidate.zone),
             is_anything_left=lambda: any(not item.is_kept_disk for item in self._find()),
             clear=self._clear_after_failure,
             not_tried=far,
@@ -157,13 +156,9 @@ class Placement:
             self.state = self.updates.stack.state()
 
     def _after_interrupt(self) -> None:
-        """A request that is still waiting would come to life later, with nobody there."""
         try:
             for item in self._find():
-                if item.kind == "queued" and item.state != "ACTIVE":
-                    with phase(f"Cancelling the queued request {item.name}"):
-                        inventory.delete([item])
-                elif item.is_machine and item.kind != "queued":
+                if item.is_machine:
                     log.warning("%s is %s in %s, and bills when it is ready.", item.name, item.state, item.zone)
         except LauncherError as error:
             log.warning("%s", error)

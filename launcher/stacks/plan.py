@@ -2,7 +2,7 @@
 
 from launcher.bucket import open_bucket
 from launcher.bucket.base import Bucket
-from launcher.cluster import Cluster
+from launcher.cluster import Candidate, Cluster
 from launcher.common.errors import LauncherError
 from launcher.common.progress import phase
 from launcher.common.records import Value
@@ -23,6 +23,7 @@ class Plan(Value, frozen=True, kw_only=True):
     ends_run: str | None  # the running job whose machines would be replaced
     warnings: tuple[str, ...]
     watcher_hourly: float | None = None  # of the cloud watcher, which bills only while it runs; None with none
+    candidates: tuple[Candidate, ...] = ()  # of a race, each with its price
 
 
 def plan(stack: PulumiStack) -> Plan:
@@ -58,6 +59,7 @@ def preview(stack: PulumiStack) -> tuple[Plan, Cluster | None]:
         ends_run=run,
         warnings=tuple(warnings),
         watcher_hourly=watcher_time.HOURLY if after and after.watcher and after.watcher.job else None,
+        candidates=after.candidates if after else (),
     )
     return found, after
 

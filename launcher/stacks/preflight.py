@@ -4,46 +4,38 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from launcher.common.errors import LauncherError
+from launcher.google.access import default_project
 from launcher.machines.config import BaseConfig, ComputeConfig
 from launcher.machines.stray_keys import refuse_stray_keys
 from launcher.project.root import Project
 from launcher.pulumi import engine
 from launcher.pulumi.backend import Backend
 from launcher.pulumi.stack import PulumiStack, engine_of, listed
-from launcher.stacks.checks import Check
+from launcher.stacks.checks import Check, checked
 
 OLDEST_PULUMI = (3, 125)
-
-
-def _check(name: str, probe: Callable[[], str]) -> Check:
-    """Our errors end in a sentence that says what to do."""
-    try:
-        return Check(name=name, ok=True, detail=probe())
-    except LauncherError as error:
-        problem, stop, fix = str(error).rpartition(". ")
-        return Check(name=name, ok=False, detail=f"{problem}." if stop else fix, fix=fix if stop else "")
 
 
 def preflight(project: Project, stack: PulumiStack | None) -> list[Check]:
     """With no stack, the checks that every cloud stack needs."""
     backend = Backend.of(project)
-    checks = [_check("Pulumi", lambda: _pulumi(project, backend))]
+    checks = [checked("Pulumi", lambda: _pulumi(project, backend))]
     if checks[-1].ok:
-        checks += [_check("Pulumi state", lambda: _state(project, backend)), _check("Python", _python)]
+        checks += [checked("Pulumi state", lambda: _state(project, backend)), checked("Python", _python)]
     has_state = len(checks) > 1 and checks[1].ok
     config = None
     if stack is not None:
-        checks.append(_check("config", lambda: _config(stack)))
+        checks.append(checked("config", lambda: _config(stack)))
         if not checks[-1].ok:
             return checks
         config = stack.config()
     if config and not config.is_cloud:
-        return [*checks, _check("sshd", _sshd)]
+        return [*checks, checked("sshd", _sshd)]
     return [*checks, *_cloud(stack, config, has_state)]
 
 
@@ -93,12 +85,17 @@ def _cloud(stack: PulumiStack | None, config: ComputeConfig | BaseConfig | None,
     from launcher.machines.zones import allowed_zones
     from launcher.stacks import project_checks as checks
 
-    gcp_project = (stack and stack.settings()["config"].get("gcp:project")) or checks.default_project()
+    gcp_project = (stack and stack.settings()["config"].get("gcp:project")) or default_project()
+    if stack and isinstance(config, ComputeConfig) and config.existing:
+        from launcher.stacks.existing_checks import run_all
+
+        yield from run_all(stack, config)
+        return
     if stack and has_state:
         with suppress(LauncherError):
             gcp_project = stack.base().project
     if stack and has_state and isinstance(config, ComputeConfig):
-        yield (base := _check("base", lambda: f"{config.base} is up, with {stack.base().store}"))
+        yield (base := checked("base", lambda: f"{config.base} is up, with {stack.base().store}"))
         if base.ok:
-            yield _check("region", lambda: ", ".join(allowed_zones(config, stack.base())))
+            yield checked("region", lambda: ", ".join(allowed_zones(config, stack.base())))
     yield from checks.run_all(gcp_project, config, stack.published() if stack else None)

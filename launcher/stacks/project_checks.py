@@ -1,6 +1,5 @@
 """Probes of a Google Cloud project for `preflight`."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from typing import Any
@@ -14,12 +13,8 @@ from launcher.google import access, api
 from launcher.google.errors import Failure, classify
 from launcher.machines import catalog, offerings
 from launcher.machines.config import BaseConfig, ComputeConfig
+from launcher.machines.kinds import full_kind
 from launcher.stacks.checks import Check
-
-
-def default_project() -> str | None:
-    """The project in Google's usual variables."""
-    return next((os.environ[name] for name in access.PROJECT_VARIABLES if os.environ.get(name)), None)
 
 
 def run_all(project: str | None, config: ComputeConfig | BaseConfig | None, up: Cluster | None = None) -> list[Check]:
@@ -39,16 +34,17 @@ def run_all(project: str | None, config: ComputeConfig | BaseConfig | None, up: 
     if isinstance(config, BaseConfig):
         checks.append(region_is_open(project, config.region))
     if isinstance(config, ComputeConfig):
-        checks += [zone_offers(project, zone, config) for zone in config.zones]
+        checks += [zone_offers(project, zone, each) for each in config.variants for zone in each.zones]
         if config.external_ips:
-            regions = dict.fromkeys(map(catalog.region_of, config.zones))
-            checks += [addresses(project, region, config.hosts, up) for region in regions]
+            largest_last = sorted(config.variants, key=lambda each: each.hosts)
+            hosts = {catalog.region_of(zone): each.hosts for each in largest_last for zone in each.zones}
+            checks += [addresses(project, region, count, up) for region, count in hosts.items()]
         else:
             checks.append(tunnel_program())
     return checks
 
 
-def _failed(name: str, error: LauncherError) -> Check:
+def failed(name: str, error: LauncherError) -> Check:
     advice = next((failure.advice for failure in Failure if str(error).endswith(failure.advice)), "")
     detail = str(error).removesuffix(advice).strip()
     if classify(detail) is Failure.PERMISSION:
@@ -75,7 +71,7 @@ def project_exists(project: str | None) -> Check:
         with api.calling(f"read project {project}"):
             state = api.get("cloudresourcemanager", f"projects/{project}").get("lifecycleState")
     except LauncherError as error:
-        return _failed("project", error)
+        return failed("project", error)
     if state != "ACTIVE":
         return Check(name="project", ok=False, detail=f"{project} is {state}.", fix=access.NAME_A_PROJECT)
     return Check(name="project", ok=True, detail=project)
@@ -87,7 +83,7 @@ def apis(project: str) -> Check:
         with api.calling("list the project's APIs"):
             listed = api.get("serviceusage", f"projects/{project}/services:batchGet", names=names)
     except LauncherError as error:
-        return _failed("APIs", error)
+        return failed("APIs", error)
     enabled = {item["name"].rpartition("/")[2] for item in listed.get("services", []) if item["state"] == "ENABLED"}
     if off := [service for service in access.SERVICES if service not in enabled]:
         return Check(name="APIs", ok=False, detail=f"Off: {', '.join(off)}.", fix=Failure.API_DISABLED.advice)
@@ -98,18 +94,21 @@ def _needed(config: ComputeConfig | BaseConfig) -> Iterator[str]:
     if isinstance(config, BaseConfig):
         yield from ("base", "github") if config.github_repository else ("base",)
     else:
-        yield from (config.kind,) if config.external_ips else (config.kind, "iap")
+        yield from {each.kind if full_kind(each) == each.kind else "compute" for each in config.variants}
+        yield from () if config.external_ips else ("iap",)
         yield from ("watcher",) if config.watcher else ()
 
 
 def permissions(project: str, config: ComputeConfig | BaseConfig) -> Check:
-    roles = {role: names for group in _needed(config) for role, names in access.PERMISSIONS[group].items()}
+    roles: dict[str, set[str]] = {}
+    for role, names in (entry for group in sorted(_needed(config)) for entry in access.PERMISSIONS[group].items()):
+        roles.setdefault(role, set()).update(names)
     wanted = {"permissions": sorted({name for names in roles.values() for name in names})}
     try:
         with api.calling("test your permissions"):
             answer = api.send("POST", "cloudresourcemanager", f"projects/{project}:testIamPermissions", wanted)
     except LauncherError as error:
-        return _failed("permissions", error)
+        return failed("permissions", error)
     lacking = set(wanted["permissions"]) - set(answer.get("permissions", []))
     if not lacking:
         return Check(name="permissions", ok=True, detail="all held")
@@ -125,14 +124,14 @@ def permissions(project: str, config: ComputeConfig | BaseConfig) -> Check:
 def zone_offers(project: str, zone: str, config: ComputeConfig) -> Check:
     name, shape = f"zone {zone}", config.shape
     try:
-        if not offerings.offers(project, zone, shape):
+        if not offerings.offers(project, zone, shape, config.api):
             fix = f"Change zones. To see where it is offered, run: tpus catalog --live {shape.accelerator}"
             return Check(name=name, ok=False, detail=f"It does not offer {shape.accelerator}.", fix=fix)
         if config.runtime_version and config.runtime_version not in (known := offerings.runtimes(project, zone)):
             fix = f"Change runtimeVersion.{suggestion(config.runtime_version, known)}"
             return Check(name=name, ok=False, detail=f"It has no runtime {config.runtime_version}.", fix=fix)
     except LauncherError as error:
-        return _failed(name, error)
+        return failed(name, error)
     return Check(name=name, ok=True, detail=f"offers {shape.accelerator}")
 
 
@@ -147,9 +146,9 @@ def region_is_open(project: str, region: str) -> Check:
     try:
         _region(project, region)
     except Unavailable as error:
-        return _failed(name, error)
+        return failed(name, error)
     except LauncherError as error:
-        said = _failed(name, error).detail
+        said = failed(name, error).detail
         elsewhere = "use a base in another region, such as base-us-central1"
         if classify(said) is not Failure.API_DISABLED and "compute.regions.get" not in said:
             fix = f"It is open only to {open_to}. Ask Google for that" if open_to else "Check its name"
@@ -168,7 +167,7 @@ def addresses(project: str, region: str, hosts: int, up: Cluster | None) -> Chec
     try:
         quotas = _region(project, region).get("quotas", [])
     except LauncherError as error:
-        return _failed(name, error)
+        return failed(name, error)
     quota = next((quota for quota in quotas if quota["metric"] == "IN_USE_ADDRESSES"), None)
     if quota is None:
         return Check(name=name, ok=True, detail="Google lists no limit")

@@ -35,6 +35,7 @@ class StackStatus(Value, frozen=True, kw_only=True):
     accelerator: str | None = None
     zone: str | None = None
     spot: bool | None = None
+    slices: int = 1
     hosts: tuple[Host, ...] = ()
     hourly_usd: float | None = None
     deadline: float | None = None
@@ -105,6 +106,7 @@ def _with_machines(cluster: Cluster, observed: Observed, held: LimitsStatus, run
         accelerator=cluster.accelerator,
         zone=cluster.zone or None,
         spot=cluster.spot,
+        slices=cluster.slices,
         hosts=observed.hosts,
         hourly_usd=cluster.price.hourly,
         deadline=cluster.lease.deadline,

@@ -19,7 +19,7 @@ from launcher.common.units import instant, per_hour
 from launcher.history.queue import RunQueue
 from launcher.host.limits import save_before
 from launcher.machines import lifecycle, machines_of, traits_of
-from launcher.machines.config import ComputeConfig, parse
+from launcher.machines.config import BaseConfig, ComputeConfig, parse
 from launcher.machines.planned import next_lease, planned_cluster
 from launcher.machines.stray_keys import refuse_stray_keys
 from launcher.pulumi.engine import LOCK_TIMEOUT
@@ -34,6 +34,7 @@ from launcher.stacks.limits_text import limits, spelled_out
 
 def log_up(cluster: Cluster) -> None:
     hosts = counted(len(cluster.hosts), "host")
+    hosts += f" in {cluster.slices} slices" if cluster.slices > 1 else ""
     where = f"{cluster.accelerator} in {cluster.zone}" if cluster.zone else "on this computer"
     log.info("%s is up: %s, %s, at %s.", cluster.stack, hosts, where, per_hour(cluster.price.hourly))
     for line in limits(cluster, clock.now()):
@@ -105,15 +106,16 @@ class ComputeUpdate(_Update):
     @cached_property
     def cluster(self) -> Cluster:
         """What the update is going to make, unless the zone turns out to be full."""
-        bucket, zone = self._base.store if self._base else local_bucket(), ""
+        bucket, place = self._base.store if self._base else local_bucket(), ("", "")
         if self._base:
-            from launcher.machines.zones import allowed_zones
+            from launcher.machines.zones import candidates
 
-            allowed = allowed_zones(self.config, self._base)
-            zone = self.present.zone if self.present and self.present.zone in allowed else allowed[0]
+            allowed = candidates(self.config, self._base)
+            chosen = next((each for each in allowed if self.present and each.place == self.present.place), allowed[0])
+            place = chosen.zone, chosen.accelerator
         earlier = self.state.lease if self.state.store == bucket else None
         lease = next_lease(earlier, bucket, self.config.max_hours, starts=self.deferred_until)
-        return planned_cluster(self.config, self.stack.name, self.stack.owner, lease, self._base, zone)
+        return planned_cluster(self.config, self.stack.name, self.stack.owner, lease, self._base, *place)
 
     def preparations(self, consent: Consent = UNASKED) -> Iterator[Step]:
         """An update must not take the machines from under a job, or with files that the bucket lacks."""
@@ -124,7 +126,7 @@ class ComputeUpdate(_Update):
         if not run or not (run.is_running or run.unsaved_attempt()):
             return
         keeps_disks = False
-        if (self.config.kind, self.config.queued) == (run.cluster.kind, run.cluster.queued):  # else Pulumi refuses
+        if not self._is_switch:
             changes = self.updates.preview()
             if not self.takes_machines(changes):
                 return
@@ -136,6 +138,12 @@ class ComputeUpdate(_Update):
                 f"Wait for it, or let it save and stop with: tpus kill {run.journal.run} -s {self.stack.name}"
             )
         yield from run.save_steps("tpus up", consent.force, keeps_disks)
+
+    @property
+    def _is_switch(self) -> bool:
+        """Whether the machines become other resources in Pulumi's state, which takes two updates."""
+        applied = parse(self.state.applied_config) if self.state.applied_config else self.config
+        return _resources_of(applied) != _resources_of(self.config)
 
     def _check_queue(self, present: Cluster) -> None:
         """Nor may it strand the runs that are open."""
@@ -162,7 +170,15 @@ class ComputeUpdate(_Update):
         It cannot see what a new config does to machines that a watcher made or moved, which Pulumi has yet to adopt.
         """
         present, known = self.present, self.state.cluster
-        if self._base and present and known and (present.zone != known.zone or not self.state.machines):
+        if self._is_switch:
+            return present is not None
+        if (
+            self._base
+            and self.config.is_plain
+            and present
+            and known
+            and (present.zone != known.zone or not self.state.machines)
+        ):
             applied = parse(self.state.applied_config)
             in_place = ["idle_minutes", "hourly_rate", "watcher", "warnings"]
             in_place += [] if traits_of(self.config).holds_deadline else ["max_hours"]
@@ -174,7 +190,13 @@ class ComputeUpdate(_Update):
         if present := self.present:
             yield Step("note in the bucket when the present machines billed", partial(lifecycle.update_ledger, present))
         env = {LEASE_VARIABLE: encode(self.cluster.lease).decode()}
-        if self._base:
+        if self._base and self._is_switch:
+            yield from self._switching_steps(env)
+        if self._base and not self.config.is_plain:
+            from launcher.stacks import requesting
+
+            yield requesting.step(self.updates, self.config, self.cluster, bool(self.deferred_until))
+        elif self._base:
             from launcher.stacks.placement import Placement
 
             placement = Placement(self.updates, self.config, self._base, self.state, self.cluster)
@@ -192,10 +214,23 @@ class ComputeUpdate(_Update):
         if minutes := self.config.idle_minutes:
             yield Step(f"have the machines released after {minutes:g} idle minutes")
 
+    def _switching_steps(self, env: dict[str, str]) -> Iterator[Step]:
+        """Pulumi would make the new machines before it deletes the old, and so an update without any comes first."""
+        name = self.stack.name
+        if self.config.existing or (self.present and self.present.existing):
+            raise UsageError(f"`existing` cannot change while {name} is up. First run: tpus down -s {name}")
+
+        def remove() -> None:
+            self.updates.up(env | {DEFER_VARIABLE: "1"})
+            self.state = self.stack.state()
+
+        # Between plain TPUs and plain GPU VMs, the placement deletes those of the other kind by itself.
+        if "requested" in (_resources_of(self.config), _resources_of(parse(self.state.applied_config))):
+            yield Step("delete the present machines", remove, "Deleting the present machines")
+
     def apply(self) -> Cluster:
-        steps = list(self.steps())
         try:
-            perform(steps)
+            perform(self.steps())
         except LauncherError as error:
             if self.state.is_empty and not isinstance(error, Unavailable):
                 self._undo_empty_lease()
@@ -214,9 +249,23 @@ class ComputeUpdate(_Update):
         """After a first `up` that was refused, so that maxHours does not run while there are no machines."""
         with bookkeeping("remove what the failed update made"):
             state = self.stack.state()
-            if state.lease and not state.machines:
+            is_empty = not state.machines if self.config.is_plain else not state.cluster and self._has_no_machines()
+            if state.lease and is_empty:
                 with phase("Removing what the failed update made"):
                     Updates(self.stack, self.settings, state.salt).destroy()
+
+    def _has_no_machines(self) -> bool:
+        from launcher.machines.cloud import cloud_machines
+
+        return not cloud_machines(self.cluster).find()
+
+
+def _resources_of(config: ComputeConfig | BaseConfig) -> str:
+    if isinstance(config, BaseConfig):
+        return ""
+    if config.existing:
+        return f"{config.zones[0]}/{config.existing}"
+    return config.kind if config.is_plain or not config.is_cloud else "requested"
 
 
 def after_earlier_update[T](call: Callable[[], T]) -> T:

@@ -5,9 +5,10 @@ import os
 from launcher.cluster import Cluster
 from launcher.common.errors import LauncherError
 from launcher.common.progress import phase
+from launcher.host import peers
 from launcher.host.layout import RunKeys
 from launcher.machines import machines_of, traits_of
-from launcher.machines.connect import connect
+from launcher.machines.connect import connect, slices_of
 from launcher.options.merge import Options
 from launcher.pulumi.stack import PulumiStack
 from launcher.ssh.inspection import inspect, running
@@ -28,6 +29,7 @@ def verify(stack: PulumiStack, options: Options | None = None) -> list[Check]:
         if "jax" not in ready.packages:
             ready = setup.apply(setup.plan(stack, setup.with_jax(options or Options())), fleet, [])
         count, coordinator = len(fleet.links), f"{fleet.hosts[0].internal_address}:{answers[0]['port']}"
+        slices = slices_of(cluster, fleet)
         with phase("Running a collective on every host"):
             found = fleet.all(
                 "Starting JAX",
@@ -37,6 +39,7 @@ def verify(stack: PulumiStack, options: Options | None = None) -> list[Check]:
                     lock=ready.lock,
                     platform=traits_of(cluster).platform,
                     arguments=[coordinator, str(count), str(link.index)],
+                    variables=peers.for_slices(slices, count, link.index),
                 ),
             )
         word = os.urandom(8).hex()
@@ -56,6 +59,8 @@ def verify(stack: PulumiStack, options: Options | None = None) -> list[Check]:
     expected = cluster.devices or sum(host["local_devices"] for host in found)
     sums = sorted({host["sum"] for host in found})
     unread = [str(index) for index, note in enumerate(notes) if note != f"{word} {(index - 1) % count}"]
+    joined = sorted({host["slices"] for host in found})
+    across = f"a gather over all devices reached {_listed(joined)} of {cluster.slices} slices"
     hardware = f"JAX {found[0]['jax']} runs on {', '.join(platforms)} ({found[0]['device_kind']})"
     return [
         Check(
@@ -65,6 +70,7 @@ def verify(stack: PulumiStack, options: Options | None = None) -> list[Check]:
         ),
         Check(name="devices", ok=seen == [expected], detail=f"hosts see {_listed(seen)}; expected {expected}"),
         Check(name="collective", ok=sums == seen, detail=f"a sum of ones over all devices gave {_listed(sums)}"),
+        *([Check(name="slices", ok=joined == [cluster.slices], detail=across)] if slices else []),
         Check(
             name="checkpoints",
             ok=not unread,
@@ -78,7 +84,7 @@ def verify(stack: PulumiStack, options: Options | None = None) -> list[Check]:
 
 def _unattended(cluster: Cluster) -> list[Check]:
     """The check of the limits is what starts the cloud watcher, so without it there is nothing to wait for."""
-    checks = [_limits(cluster)] if traits_of(cluster).is_cloud else []
+    checks = [_limits(cluster)] if traits_of(cluster).is_cloud and cluster.has_base else []
     return [*checks, check_watcher(cluster)] if cluster.watcher and all(check.ok for check in checks) else checks
 
 

@@ -29,6 +29,8 @@ def new_entry(cluster: Cluster, name: str, due: float, runs: Sequence[str], urls
 
 
 def require_watcher(cluster: Cluster, wish: str) -> None:
+    if not cluster.has_base:
+        raise UsageError(f"{wish} needs the cloud watcher, which needs a base. Name one in place of `bucket`.")
     if cluster.watcher is None:
         raise UsageError(
             f"{wish} needs the cloud watcher, and {cluster.stack} has none. Take `watcher: false` out of its config, "
@@ -57,6 +59,10 @@ class Admission:
         else:
             raise StackNotUp(f"Stack {stack.name} has no machines. Create them first, with: tpus up -s {stack.name}")
         lease = self.cluster.lease
+        if not self.cluster.has_base:
+            raise UsageError(
+                f"A queue is kept by a base, and {stack.name} has only a bucket. Start each run by itself."
+            )
         if lease.deadline and due >= save_before(lease.opened, lease.deadline):
             raise UsageError(
                 f"{stack.name} reaches its maxHours at {units.instant(lease.deadline)}, too early for this run. "

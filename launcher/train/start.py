@@ -202,7 +202,8 @@ class _Start:
         spec = spec_of(self.plan, cluster, self.since, budget_for(self.options.max_cost, cluster))
         session = self._open(self.driver, self._free_journal(cluster), spec, is_ready=is_ready, entry=name)
         with nullcontext() if cluster.watcher else suppress(Unavailable):  # an old base has no bucket for entries
-            self.driver.queue.add(queueing.new_entry(cluster, name, 0, [spec.run], urls))
+            if cluster.has_base:
+                self.driver.queue.add(queueing.new_entry(cluster, name, 0, [spec.run], urls))
         session.watcher.watch(done=lambda: bool(session.history.submission.attempts))
 
     def _enqueue(self, admission: queueing.Admission) -> None:

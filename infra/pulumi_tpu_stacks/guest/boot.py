@@ -6,11 +6,12 @@ import json
 import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from launcher.host.files import write_atomically
-from launcher.host.google import metadata
-from launcher.host.layout import HostPaths
+from launcher.host.google import RestBucket, attribute, metadata
+from launcher.host.layout import FORMAT, HostPaths, LeaseKeys
 from pulumi_tpu_stacks.guest import mounts, settings
 from pulumi_tpu_stacks.guest.system import BootError, attempt, path, run
 
@@ -83,9 +84,19 @@ def save_what_was_cut_off(user: str) -> None:
         )
 
 
+def claim_win() -> None:
+    """Name this machine as the race's winner unless one is named, so that the cloud cancels the other requests."""
+    with suppress(OSError):
+        if text := attribute(settings.RACE):
+            race: settings.Race = json.loads(text)
+            claim = json.dumps({"format": FORMAT, "place": race["place"]})
+            RestBucket(race["store"]).create(LeaseKeys(race["lease"]).winner, claim.encode())
+
+
 def prepare() -> None:
     start_guard()
     boot: settings.Boot = json.loads(setting(settings.BOOT))
+    claim_win()
     save_what_was_cut_off(boot["user"])
     tune(boot)
     if boot["family"].startswith("nvidia"):

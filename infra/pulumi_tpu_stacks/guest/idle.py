@@ -56,8 +56,10 @@ class Guard:
 
     def record_uptime(self, booted: float, now: float) -> None:
         """For `cost`, where no launcher saw the machines come or go."""
-        if self.index < 2:  # so that one frozen host does not pass for the end
-            uptime = json.dumps({"format": FORMAT, "since": booted, "at": now})
+        slice_, worker = divmod(self.index, self.terms["hosts"] // self.terms.get("slices", 1))
+        if worker < 2:  # so that one frozen host does not pass for the end
+            where = {"slice": slice_, "place": self.terms.get("place", "")}
+            uptime = json.dumps({"format": FORMAT, "since": booted, "at": now, **where})
             self.bucket.write(f"{self.keys.uptimes}{booted:.0f}-{self.index}.json", uptime.encode())
 
     def _report(self, index: int, now: float) -> dict[str, Any]:
@@ -119,6 +121,18 @@ def _has_left(address: str | None) -> bool:
     return False
 
 
+def host_index(terms: settings.Idle) -> int:
+    """Across all slices, as the launcher numbers the hosts."""
+    slices = terms.get("slices", 1)
+    if terms.get("by_name"):
+        *_, slice_, number = metadata("instance/name").split("-")
+        worker = int(number) - 1
+    else:  # a TPU's instance-id is its node's name, which ends in its slice if there are several
+        slice_ = metadata("instance/attributes/instance-id").rpartition("-")[2] if slices > 1 else "0"
+        worker = int(metadata(f"instance/attributes/{settings.HOST}"))
+    return int(slice_) * terms["hosts"] // slices + worker
+
+
 def _own_address() -> str | None:
     with suppress(OSError):
         return metadata("instance/network-interfaces/0/ip")
@@ -158,7 +172,7 @@ def main() -> None:
         try:
             terms: settings.Idle = json.loads(metadata(f"instance/attributes/{settings.IDLE}"))
             if guard is None or guard.terms != terms:
-                guard = Guard(terms, int(metadata(f"instance/attributes/{settings.HOST}")), now, _own_address())
+                guard = Guard(terms, host_index(terms), now, _own_address())
             half_limit = (terms["minutes"] or math.inf) * 60 / 2  # even a very short limit gets two looks
             pause, computing = min(TICK, half_limit), cpu.is_sustained(now, min(SUSTAINED, half_limit))
             work = _work(terms["user"], looked) or ("sustained CPU use" if computing else None)

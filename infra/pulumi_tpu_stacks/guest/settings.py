@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import TypedDict
 
-BOOT = "tpu-stacks-boot"  # JSON; read at boot
+from launcher.host.layout import BOOT_SETTINGS
+
+BOOT = BOOT_SETTINGS  # JSON; read at boot
 IDLE = "tpu-stacks-idle"  # JSON; read again and again, so a change takes effect on running hosts
 UNUSED_DISK = "tpu-stacks-disk-unused"  # "yes" if the data disk had never been attached or filled
-HOST = "agent-worker-number"  # the host's index; Google sets it on TPU workers, and the request does on GPU VMs
+RACE = "tpu-stacks-race"  # JSON; read at boot, by machines that waited in line
+HOST = "agent-worker-number"  # a host's index in its slice; Google sets it on TPUs, and the request does on GPU VMs
 
 
 class Boot(TypedDict):
@@ -19,7 +22,21 @@ class Boot(TypedDict):
     bucket: str | None
 
 
-class Idle(TypedDict):
+class Race(TypedDict):
+    store: str
+    lease: str
+    place: str
+
+
+class Position(TypedDict, total=False):
+    """Where a host is, if `HOST` does not say it all."""
+
+    place: str  # which of the stack's candidates it belongs to
+    slices: int
+    by_name: bool  # its VM's name ends in its slice and its number there, which counts from 1
+
+
+class Idle(Position):
     user: str
     store: str
     lease: str

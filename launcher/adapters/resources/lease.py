@@ -53,6 +53,10 @@ class LeaseProvider(Provider):
                 RunQueue.of(props["store"], props["owner"]).clear(DESTROYED, clock.now())
             with plain_errors():
                 _remove_strays(props)
+            with bookkeeping("remove the stack from the bucket"):  # as an update that got no machines leaves it there
+                cluster = lifecycle.published(props["store"], props["owner"])
+                if cluster and cluster.lease.id == lease_of(props).id:
+                    lifecycle.unpublish(cluster)
         _close(props)
 
 

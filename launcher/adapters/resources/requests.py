@@ -5,7 +5,8 @@ from pulumi.dynamic import CreateResult, DiffResult, UpdateResult
 from launcher.adapters.resources.base import Props, Provider, changed, plain_errors
 from launcher.common.errors import LauncherError, bookkeeping
 from launcher.common.records import decode
-from launcher.machines import requests
+from launcher.machines import inventory, requests, traits_of
+from launcher.machines.cloud import cloud_machines
 
 
 def _requests(props: Props) -> requests.Requests:
@@ -30,5 +31,11 @@ class RequestsProvider(Provider):
         return UpdateResult(self.create(news).outs)
 
     def delete(self, _id: str, props: Props) -> None:
+        """A watcher may have sent them after an update was cut short, and a group keeps its template from going."""
+        stored = _requests(props)
         with bookkeeping("delete the stack's stored requests"):
-            requests.delete(_requests(props))
+            requests.delete(stored)
+        if not stored.is_plain and traits_of(cluster := stored.zones[0].cluster).is_ours:
+            paths = [path for request in stored.zones for path in cloud_machines(request.cluster).paths()]
+            with plain_errors():
+                inventory.delete_stack(cluster.project, cluster.owner, paths, keep_disks=True)

@@ -3,18 +3,17 @@
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from google.api_core import exceptions
-
 from launcher.base_output import Base
 from launcher.cluster import Cluster, Host, MachineState, Observed
 from launcher.common import clock, naming
-from launcher.common.errors import LauncherError, Released, StackNotUp, Unavailable
+from launcher.common.errors import LauncherError, Released, Unavailable
 from launcher.common.progress import log, phase
 from launcher.common.units import instant
 from launcher.google import api
 from launcher.google.api import Json
-from launcher.machines import compute_api, endpoints, guests
-from launcher.machines.cloud import CloudMachines, ReleaseCall, Survey
+from launcher.machines import compute_api, guests, vms
+from launcher.machines.cloud import CloudMachines, MetadataEdit, ReleaseCall, Survey
+from launcher.machines.compute_api import ENDING, STARTING
 from launcher.machines.config import ComputeConfig
 from launcher.machines.found import KEPT_DISK, Found
 from launcher.machines.gpu import request as bodies
@@ -22,19 +21,10 @@ from launcher.machines.interface import Guard, Move
 from launcher.machines.inventory import in_parallel
 from launcher.machines.limit_jobs import STOP_VM
 
-STARTING = ("PENDING", "PROVISIONING", "STAGING", "REPAIRING")
-ENDING = ("PENDING_STOP", "STOPPING", "SUSPENDING", "DEPROVISIONING")
 BY_GOOGLE = {"preempted", "hostError", "terminateOnHostMaintenance"}  # the last words of operations' types
 ON_PURPOSE = {"stop", "suspend", "deferredStop", "guestTerminate"}
 # Where the VMs differ, the first of these that any is in counts for all.
 PRECEDENCE = [MachineState[name] for name in ("UNKNOWN", "STOPPED", "PREEMPTED", "PENDING", "READY")]
-KEY_TIMEOUT = 120.0  # seconds of trying to add a key while others change the VM
-
-
-def _host(index: int, vm: Json) -> Host:
-    card = vm["networkInterfaces"][0]
-    external = next((access.get("natIP") for access in card.get("accessConfigs", [])), None)
-    return endpoints.host(index, vm["name"], card.get("networkIP", ""), external)
 
 
 def _termination_time(vm: Json) -> float:
@@ -43,10 +33,6 @@ def _termination_time(vm: Json) -> float:
 
 def _is_expired(vm: Json) -> bool:
     return 0 < _termination_time(vm) <= clock.now()
-
-
-def _metadata_items(entries: Mapping[str, str]) -> list[Json]:
-    return [{"key": key, "value": value} for key, value in entries.items()]
 
 
 class GpuMachines(CloudMachines):
@@ -65,12 +51,6 @@ class GpuMachines(CloudMachines):
 
     def _each[T](self, action: Callable[[str], T]) -> list[T]:
         return in_parallel(action, [host.name for host in self.cluster.hosts])
-
-    def _vm(self, name: str) -> Json:
-        vm = compute_api.look_up(self.path(name))
-        if vm is None:
-            raise StackNotUp(f"{name} is gone. Create it again with: tpus up -s {self.cluster.stack}")
-        return vm
 
     def _observe(self) -> Observed:
         ours = f'labels.{naming.OWNER_LABEL} = "{self.cluster.owner}"'
@@ -97,7 +77,7 @@ class GpuMachines(CloudMachines):
             state=min(states, key=PRECEDENCE.index),
             detail=words[0] if len(set(words)) == 1 else ", ".join(f"host {i} {w}" for i, w in enumerate(words)),
             generation=hashlib.sha256(starts.encode()).hexdigest()[:16],
-            hosts=tuple(self.cluster.hosts[i] if vm is None else _host(i, vm) for i, vm in enumerate(found)),
+            hosts=tuple(self.cluster.hosts[i] if vm is None else vms.host(i, vm) for i, vm in enumerate(found)),
             billing=sum(word in compute_api.BILLING for word in words) / len(words),
             since=max((at for at, _ in changes), default=None) if settled else None,
             changes=tuple(changes) if settled else (),
@@ -137,7 +117,7 @@ class GpuMachines(CloudMachines):
                 body = request["instance"] | {
                     "name": host.name,
                     "disks": [{"boot": True, "autoDelete": False, "source": disk}, *request["instance"]["disks"]],
-                    "metadata": {"items": _metadata_items(bodies.metadata(dict(metadata), host.index))},
+                    "metadata": {"items": vms.metadata_items(bodies.metadata(dict(metadata), host.index))},
                 }
                 compute_api.change(doing, "POST", f"{self._zone_path}/instances", body)
             self._start(host.name)
@@ -145,10 +125,10 @@ class GpuMachines(CloudMachines):
         in_parallel(create_one, self.cluster.hosts)
 
     def release_call(self) -> ReleaseCall:
-        vms = [f"/instances/{host.name}" for host in self.cluster.hosts]
-        targets = [f"{vm}/stop?discardLocalSsd=true" for vm in vms]
+        names = [f"/instances/{host.name}" for host in self.cluster.hosts]
+        targets = [f"{name}/stop?discardLocalSsd=true" for name in names]
         return ReleaseCall(
-            "POST", f"https://compute.googleapis.com/compute/v1/{self._zone_path}", targets, STOP_VM, vms
+            "POST", f"https://compute.googleapis.com/compute/v1/{self._zone_path}", targets, STOP_VM, names
         )
 
     def survey(
@@ -185,14 +165,13 @@ class GpuMachines(CloudMachines):
     def replace(self, guard: Guard, move: Move | None) -> Cluster:
         """With `move`, VMs that fail to come back once more are all stopped, and then made anew in another zone."""
         stored = self.stored_requests()
-        by_zone = {request.cluster.zone: request for request in stored.zones}
-        zones_with_vms = [item.zone for item in self.find(list(by_zone)) if item.kind == "vm"]
+        by_place = {request.cluster.place: request for request in stored.zones}
+        found = self.find([request.cluster.zone for request in stored.zones])
+        places = [item.place for item in found if item.kind == "vm"]  # a user's `up` may have made them elsewhere
         if any(in_parallel(compute_api.look_up, self.paths())):
-            here = by_zone[self.cluster.zone]
-        elif zone := next((zone for zone in zones_with_vms if zone in by_zone), None):  # a user's `up` has made them
-            here = by_zone[zone]
-        else:
-            return self.create_anywhere(stored, guard, last=self.cluster.zone if move else "")
+            places.insert(0, self.cluster.place)
+        if (here := next((by_place[place] for place in places if place in by_place), None)) is None:
+            return self.create_anywhere(stored, guard, last=self.cluster.place if move else "")
         try:
             with phase("Starting the preempted VMs"):
                 self.create_from(stored, here, guard)
@@ -202,10 +181,10 @@ class GpuMachines(CloudMachines):
             guard.check()
             with phase("Stopping the other VMs, so that they do not bill while the run waits"):
                 self.stop()
-            if isinstance(error, Unavailable) or len(by_zone) == 1 or not self._keep_disks(move):
+            if isinstance(error, Unavailable) or len(by_place) == 1 or not self._keep_disks(move):
                 raise
-            log.info("%s\nThe run moves to another zone.", error)
-            return self.create_anywhere(stored, guard, last=self.cluster.zone)
+            log.info("%s\nThe run moves to another zone or accelerator.", error)
+            return self.create_anywhere(stored, guard, last=self.cluster.place)
         return here.cluster
 
     def _keep_disks(self, move: Move) -> bool:
@@ -231,49 +210,20 @@ class GpuMachines(CloudMachines):
         self.stop()
 
     def host_keys(self) -> list[str]:
-        known: dict[str, str | None] = {}
-
-        def read(name: str) -> str | None:
-            if not known.get(name):
-                with api.calling(f"read the host key of {name}"), api.unless_missing():
-                    attributes = api.get("compute", f"{self.path(name)}/getGuestAttributes", queryPath="hostkeys/")
-                    known[name] = guests.attribute(attributes, guests.KEY_TYPE)
-            if not known.get(name) and (status := self._vm(name)["status"]) in compute_api.HALTED:
-                raise Unavailable(f"{name} is {status}. Start it with: tpus start -s {self.cluster.stack}")
-            return known.get(name)
-
-        return guests.await_host_keys(lambda: self._each(read))
+        return vms.host_keys([self.path(host.name) for host in self.cluster.hosts], self.cluster.stack)
 
     def proxy_commands(self, hosts: Sequence[Host]) -> list[list[str]] | None:
         return None if self.cluster.external_ips else guests.tunnels(self.cluster, [host.name for host in hosts])
 
-    def authorize(self, public_key: str) -> None:
-        self._each(lambda name: self._authorize(name, public_key))
-
-    def _authorize(self, name: str, public_key: str) -> None:
-        doing = f"add your SSH key to {name}"
-        for _ in api.rounds(KEY_TIMEOUT):
-            metadata = self._vm(name)["metadata"]
-            entries = {item["key"]: item.get("value", "") for item in metadata.get("items", [])}
-            keys = endpoints.with_key(entries.get("ssh-keys", ""), self.cluster.user, public_key)
-            if keys == entries.get("ssh-keys"):
-                return
-            body = {"fingerprint": metadata["fingerprint"], "items": _metadata_items(entries | {"ssh-keys": keys})}
-            with api.calling(doing):
-                try:
-                    operation = api.send("POST", "compute", f"{self.path(name)}/setMetadata", body)
-                except exceptions.PreconditionFailed:
-                    continue
-            compute_api.finish(operation, self.path(name), doing)
-            return
-        raise Unavailable(f"Could not {doing}: something else keeps changing it. Try again.")
+    def edit_metadata(self, edit: MetadataEdit) -> None:
+        self._each(lambda name: vms.edit_metadata(self.path(name), self.cluster.stack, edit))
 
     def start(self) -> None:
         self._each(self._start)
 
     def _start(self, name: str) -> None:
         for _ in api.rounds(compute_api.OPERATION_TIMEOUT):
-            vm = self._vm(name)
+            vm = vms.get(self.path(name), self.cluster.stack)
             if vm["status"] == "RUNNING":
                 return
             if _is_expired(vm):

@@ -43,7 +43,12 @@ class LocalMachines(Machines):
     def replace(self, guard: Guard, move: Move | None) -> Cluster:
         guard.check()
         guard.announce(self.cluster)
-        self.pod.create(self.cluster, len(self.cluster.hosts), identity.public_key())
+        count, size, alive = len(self.cluster.hosts), self.cluster.hosts_per_slice, self.preemptible_hosts()
+        lost_slices = {index // size for index in range(count) if index not in alive}
+        if len(lost_slices) < self.cluster.slices and self.cluster.slices > 1:
+            self.pod.replace_hosts([i for i in range(count) if i // size in lost_slices], identity.public_key())
+        else:
+            self.pod.create(self.cluster, count, identity.public_key())
         return self.cluster
 
     def delete(self) -> None:

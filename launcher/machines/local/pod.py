@@ -79,6 +79,14 @@ class Pod:
                 self.erase()
                 raise
 
+    def replace_hosts(self, indexes: Sequence[int], public_key: str) -> None:
+        """The other hosts keep their processes and their disks."""
+        with self.changing():
+            hosts = self.hosts()
+            sshd.remove([hosts[index] for index in indexes])
+            self._boot(len(hosts), [public_key])
+            self.preempted.unlink(missing_ok=True)
+
     def reserve(self, terms: Cluster) -> None:
         """A pod with no hosts yet, whose background process starts the watcher that makes them."""
         with self.changing():

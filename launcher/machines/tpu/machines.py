@@ -1,87 +1,89 @@
-"""A TPU node, plain or behind a queued request. A preempted one cannot be restarted, so it is deleted and made anew."""
+"""TPU nodes, one for each slice, plain or behind one queued request. A preempted one cannot be restarted."""
 
-import hashlib
-import re
 from collections.abc import Collection, Mapping, Sequence
 
-from google.api_core import exceptions
 from msgspec.structs import replace
 
 from launcher.base_output import Base
-from launcher.cluster import Cluster, Host, MachineState, Observed
+from launcher.cluster import GONE, Host, MachineState, Observed
 from launcher.common import naming
-from launcher.common.errors import LauncherError, StackNotUp, Unavailable, UsageError
-from launcher.common.progress import log
+from launcher.common.errors import LauncherError, UsageError
 from launcher.google import api
 from launcher.google.api import Json
-from launcher.machines import endpoints, guests, inventory, tpu_api
-from launcher.machines.cloud import CloudMachines, ReleaseCall, Survey
+from launcher.machines import tpu_api
+from launcher.machines.cloud import MetadataEdit, ReleaseCall, Survey
 from launcher.machines.config import ComputeConfig
+from launcher.machines.disposable import DisposableMachines, joined, save_at
 from launcher.machines.found import Found
-from launcher.machines.interface import Guard, Move
+from launcher.machines.inventory import in_parallel
 from launcher.machines.limit_jobs import DELETE_TPU
-from launcher.machines.tpu import queue
+from launcher.machines.race import Stage, Standing
+from launcher.machines.tpu import nodes
 
-KEY_TIMEOUT = 180.0  # seconds of trying to add a key while others change the node
+IN_LINE = ("CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES")
 
 
-def _hosts(node: Json) -> tuple[Host, ...]:
-    name = node["name"].rpartition("/")[2]
-    workers = node.get("networkEndpoints", [])[:: len(node.get("networkConfigs", ())) or 1]
-    return tuple(
-        endpoints.host(
-            index, f"{name}-w-{index}", worker.get("ipAddress", ""), worker.get("accessConfig", {}).get("externalIp")
+class TpuMachines(DisposableMachines):
+    @property
+    def _request_path(self) -> str:
+        return tpu_api.path_of(self.cluster.project, self.cluster.zone, self.cluster.name, queued=True)
+
+    @property
+    def _node_paths(self) -> list[str]:
+        """Several are named as a queued request names them."""
+        cluster = self.cluster
+        names = (
+            [f"{cluster.name}-{number}" for number in range(cluster.slices)] if cluster.slices > 1 else [cluster.name]
         )
-        for index, worker in enumerate(workers)
-    )
+        return [tpu_api.path_of(cluster.project, cluster.zone, name) for name in names]
 
-
-def _tpus_among(found: Sequence[Found]) -> list[Found]:
-    """Each TPU once: a queued request until it is granted, and then its node. A granted one with no node is dead."""
-    requests = [item for item in found if item.kind == "queued" and item.state != "ACTIVE"]
-    waiting = {item.zone for item in requests}
-    return requests + [item for item in found if item.kind == "node" and item.zone not in waiting]
-
-
-class TpuMachines(CloudMachines):
-    def _path(self, queued: bool = False) -> str:
-        return tpu_api.path_of(self.cluster.project, self.cluster.zone, self.cluster.name, queued)
+    def parts(self) -> list[str]:
+        return [self._request_path] if self.cluster.queued else self._node_paths
 
     def paths(self) -> list[str]:
-        return [self._path(queued=True), self._path()]
+        return [self._request_path, *self._node_paths]
 
-    def _node(self) -> Json:
-        node = tpu_api.look_up(self._path())
+    def _seen(self, path: str) -> Observed:
+        seen = nodes.observed(node := tpu_api.look_up(path), self.cluster.spot)
         if node is None:
-            raise StackNotUp(f"{self.cluster.name} is gone. Create it again with: tpus up -s {self.cluster.stack}")
-        return node
+            return seen
+        return replace(seen, save_at=save_at(node.get("labels", {}), api.instant(node.get("createTime"))))
 
     def _observe(self) -> Observed:
-        return replace(self._seen_node_or_request(), has_times=False)
-
-    def _seen_node_or_request(self) -> Observed:
-        node = tpu_api.look_up(self._path())
-        seen = Observed(state=MachineState.MISSING, detail="not found") if node is None else self._seen(node)
-        may_wait = (
-            self.cluster.queued and seen.state in (MachineState.MISSING, MachineState.PENDING) and not seen.billing
-        )
-        if may_wait and (request := tpu_api.look_up(self._path(queued=True))):
+        """Google may replace a lost slice by itself, for as long as the request that has several is alive."""
+        cluster = self.cluster
+        seen = joined(cluster, in_parallel(self._seen, self._node_paths))
+        is_unmade = seen.state in (MachineState.MISSING, MachineState.PENDING) and not seen.billing
+        may_wait = cluster.queued and (is_unmade or (cluster.slices > 1 and seen.state in GONE))
+        if may_wait and (request := tpu_api.look_up(self._request_path)):
             word, cause = tpu_api.request_state(request), tpu_api.request_failure(request)
-            detail = f"{word} ({cause})" if cause else word
-            return Observed(state=tpu_api.REQUEST_STATES.get(word, MachineState.UNKNOWN), detail=detail)
+            state, detail = (
+                tpu_api.REQUEST_STATES.get(word, MachineState.UNKNOWN),
+                f"{word} ({cause})" if cause else word,
+            )
+            if is_unmade:
+                return Observed(state=state, detail=detail, has_times=False)
+            return replace(seen, state=state, detail=f"{seen.detail}, with the request {detail}")
         return seen
 
-    def _seen(self, node: Json) -> Observed:
-        word, health, hosts = node.get("state", ""), node.get("health", "HEALTHY"), _hosts(node)
-        state, detail = tpu_api.node_condition(word, self.cluster.spot, MachineState.UNKNOWN), word
-        if state is MachineState.READY and (health == "UNHEALTHY_MAINTENANCE" or not hosts):
-            state = MachineState.PENDING
-        if health not in ("HEALTH_UNSPECIFIED", "HEALTHY"):
-            detail += f" ({health}: {node.get('healthDescription', '')})"
-        # The API has no start time, but a node that was stopped comes back with new addresses.
-        addresses = hashlib.sha256(repr([(host.address, host.port) for host in hosts]).encode()).hexdigest()[:8]
-        generation = f"{node.get('id', 0)}-{addresses}"
-        return Observed(state=state, detail=detail, generation=generation, hosts=hosts, billing=float(word == "READY"))
+    def standing(self, part: str) -> Standing:
+        if not self.cluster.queued:
+            seen = self._seen(part)
+            stages = {MachineState.MISSING: Stage.ABSENT, MachineState.PREEMPTED: Stage.ENDED}
+            return Standing(
+                Stage.READY if seen.state is MachineState.READY else stages.get(seen.state, Stage.GRANTED), seen.detail
+            )
+        if (request := tpu_api.look_up(part)) is None:
+            return Standing(Stage.ABSENT)
+        word = tpu_api.request_state(request)
+        if tpu_api.REQUEST_STATES.get(word) is MachineState.PREEMPTED:
+            return Standing(Stage.ENDED, word, tpu_api.request_failure(request))
+        if word != "ACTIVE":
+            return Standing(Stage.WAITING if word in IN_LINE else Stage.GRANTED, word)
+        states = {seen.state for seen in in_parallel(self._seen, self._node_paths)}
+        if states == {MachineState.READY}:
+            return Standing(Stage.READY, word)
+        return Standing(Stage.ENDED if states <= set(GONE) else Stage.GRANTED, word)
 
     def request(self, config: ComputeConfig, base: Base) -> Json:
         """Google's API takes field names in snake case too, which is how Pulumi spells them."""
@@ -99,23 +101,45 @@ class TpuMachines(CloudMachines):
             "tags": [naming.WORKER_TAG],
         }
         tier = "spot" if config.spot else "reserved" if config.reserved else "on-demand"
-        return {"node": node, "labels": self.labels, "tier": tier, "queue_seconds": config.queue_hours * 3600}
+        request = {"node": node, "labels": self.labels_for(config), "tier": tier}
+        if config.flex_start:
+            request |= {"tier": "flex-start", "run_seconds": config.run_seconds}
+        return request | {"queue_seconds": config.queue_hours * 3600}
 
-    def create(self, request: Json, metadata: Mapping[str, str]) -> None:
+    def submit(self, part: str, request: Json, metadata: Mapping[str, str]) -> None:
         node, tier = request["node"] | {"labels": request["labels"], "metadata": dict(metadata)}, request["tier"]
-        if self.cluster.queued:
-            queue.submit(self._path(queued=True), node, tier, request["queue_seconds"])
-            queue.wait(self._path(queued=True), request["queue_seconds"], self.cluster.lease.deadline, log.info)
-        else:
-            body = node if tier == "on-demand" else node | {"scheduling_config": {tier: True}}
-            collection, _, name = self._path().rpartition("/")
-            tpu_api.change(f"create {name}", "POST", collection, body, nodeId=name)
+        parent, collection, name = part.rsplit("/", 2)
+        if tier == "reserved" or (tier == "spot" and not self.cluster.queued):
+            node |= {"scheduling_config": {tier: True}}
+        if not self.cluster.queued:
+            return tpu_api.change(f"create {name}", "POST", f"{parent}/{collection}", node, nodeId=name)
+
+        # Only the API's alpha version has flex-start, and it has another word for several slices.
+        service, several = (
+            ("tpu/v2alpha1", "multi_node_params") if tier == "flex-start" else ("tpu", "multislice_params")
+        )
+        count = self.cluster.slices
+        names: Json = {several: {"node_count": count, "node_id_prefix": name}} if count > 1 else {"node_id": name}
+        body: Json = {
+            "tpu": {"node_spec": [{"parent": parent, "node": node, **names}]},
+            "queueing_policy": {"valid_until_duration": f"{max(round(request['queue_seconds']), 60)}s"},
+            **{"spot": {"spot": {}}, "reserved": {"guaranteed": {}}}.get(tier, {}),
+        }
+        if tier == "flex-start":
+            body |= {
+                "provisioning_model": "FLEX_START",
+                "run_duration": {"max_run_duration": f"{request['run_seconds']}s"},
+            }
+        doing = f"queue for {node['accelerator_type']}"
+        with api.calling(doing):
+            operation = api.send("POST", service, f"{parent}/{collection}", body, queuedResourceId=name)
+        tpu_api.finish(operation, doing, service)
 
     def release_call(self) -> ReleaseCall:
-        zone_path, collection, name = self._path(self.cluster.queued).rsplit("/", 2)
-        resource = f"/{collection}/{name}"
-        target = resource + "?force=true" * self.cluster.queued
-        return ReleaseCall("DELETE", f"https://tpu.googleapis.com/v2/{zone_path}", [target], DELETE_TPU, [resource])
+        zone_path = self._request_path.rsplit("/", 2)[0]
+        resources = [part.removeprefix(zone_path) for part in self.parts()]
+        targets = [resource + "?force=true" * self.cluster.queued for resource in resources]
+        return ReleaseCall("DELETE", f"https://tpu.googleapis.com/v2/{zone_path}", targets, DELETE_TPU, resources)
 
     def survey(
         self, config: ComputeConfig, found: Sequence[Found], in_state: Collection[str], zone_in_use: str
@@ -124,83 +148,25 @@ class TpuMachines(CloudMachines):
             return tpu.is_among(in_state) or tpu.zone == zone_in_use
 
         def fits(tpu: Found) -> bool:
-            if (tpu.lease, tpu.accelerator, tpu.queued) != (self.cluster.lease.id, config.accelerator, config.queued):
-                return False
-            if not config.queued and tpu.spot != config.spot:
+            wanted = ("node", self.cluster.name, self.cluster.lease.id, config.accelerator, config.spot, False)
+            if (tpu.kind, tpu.name, tpu.lease, tpu.accelerator, tpu.spot, tpu.queued) != wanted:
                 return False
             if is_known(tpu):
                 return tpu.condition is not MachineState.PREEMPTED
             return tpu.zone in config.zones and tpu.condition in (MachineState.READY, MachineState.PENDING)
 
-        chosen = max(filter(fits, _tpus_among(found)), key=is_known, default=None)
-        zone = chosen.zone if chosen else ""
-        kept = [item for item in found if item.zone == zone and item.kind in ("node", "queued")]
-        return Survey(zone, kept, [item for item in found if item not in kept])
-
-    def replace(self, guard: Guard, move: Move | None) -> Cluster:
-        """A TPU that is on its way up, as after a watcher died in mid-replacement, is awaited and not made twice."""
-        stored = self.stored_requests()
-        by_zone = {request.cluster.zone: request for request in stored.zones}
-        for tpu in _tpus_among(self.find(list(by_zone))):
-            is_alive = tpu.condition in (MachineState.READY, MachineState.PENDING)
-            if is_alive and tpu.lease == self.cluster.lease.id and (request := by_zone.get(tpu.zone)):
-                if tpu.kind == "queued":
-                    self.create_from(stored, request, guard)  # it keeps its place in line
-                    return request.cluster
-                if inventory.becomes_ready(tpu):
-                    return request.cluster
-        return self.create_anywhere(stored, guard)
-
-    def discard(self) -> None:
-        inventory.delete(self.find())
-
-    def stop_waiting(self) -> None:
-        if self.cluster.queued and not self.observe().billing:
-            self.discard()
-
-    def _attributes(self, key: str) -> list[str | None]:
-        """One guest attribute of every worker, from a single call. Like gcloud, it takes any namespace."""
-        workers = []
-        with api.calling("read the hosts' guest attributes"), api.unless_missing():
-            answer = api.RETRY(api.send)("POST", "tpu", f"{self._path()}:getGuestAttributes", {})
-            workers = answer.get("guestAttributes", [])
-        values = [guests.attribute(worker, key) for worker in workers]
-        if len(values) == len(self.cluster.hosts) and all(values):
-            return values
-        word = self._node().get("state", "")
-        if tpu_api.NODE_STATES.get(word) in (MachineState.PREEMPTED, MachineState.STOPPED):
-            raise Unavailable(f"{self.cluster.name} is {word}. Bring it back with: tpus up -s {self.cluster.stack}")
-        return values if len(values) == len(self.cluster.hosts) else [None] * len(self.cluster.hosts)
+        chosen = max(filter(fits, found), key=is_known, default=None)
+        kept = [chosen] if chosen else []
+        return Survey(chosen.zone if chosen else "", kept, [item for item in found if item not in kept])
 
     def host_keys(self) -> list[str]:
-        return guests.await_host_keys(lambda: self._attributes(guests.KEY_TYPE))
+        return nodes.host_keys(self.cluster, self._node_paths)
 
     def proxy_commands(self, hosts: Sequence[Host]) -> list[list[str]] | None:
-        if self.cluster.external_ips:
-            return None
-        for _ in api.rounds(guests.KEY_TIMEOUT, longest_pause=3):
-            known = self._attributes("hostname")
-            names = [known[host.index] or "" for host in hosts]
-            if all(re.fullmatch(r"[a-z][-a-z0-9]*", name) for name in names):  # the hosts write them
-                return guests.tunnels(self.cluster, names)
-        raise Unavailable("The hosts have not published their VM names, which IAP needs. Try again in a minute.")
+        return None if self.cluster.external_ips else nodes.tunnels(self.cluster, self._node_paths, hosts)
 
-    def authorize(self, public_key: str) -> None:
-        """Metadata is written whole, with no guard against another writer, so the result is read back."""
-        doing = f"add your SSH key to {self.cluster.name}"
-        for _ in api.rounds(KEY_TIMEOUT):
-            metadata = self._node().get("metadata", {})
-            keys = endpoints.with_key(metadata.get("ssh-keys", ""), self.cluster.user, public_key)
-            if keys == metadata.get("ssh-keys"):
-                return
-            changed = {"metadata": metadata | {"ssh-keys": keys}}
-            with api.calling(doing):
-                try:
-                    operation = api.send("PATCH", "tpu", self._path(), changed, updateMask="metadata")
-                except exceptions.Conflict:
-                    continue
-            tpu_api.finish(operation, doing)
-        raise Unavailable(f"Could not {doing}: something else keeps changing it. Try again.")
+    def edit_metadata(self, edit: MetadataEdit) -> None:
+        in_parallel(lambda path: nodes.edit_metadata(path, self.cluster.stack, edit), self._node_paths)
 
     def check_stoppable(self) -> None:
         cluster = self.cluster
@@ -223,14 +189,14 @@ class TpuMachines(CloudMachines):
         self._switch("stop", origin="READY", goal="STOPPED")
 
     def _switch(self, verb: str, origin: str, goal: str) -> None:
-        doing, word = f"{verb} {self.cluster.name}", ""
+        doing, word, path = f"{verb} {self.cluster.name}", "", self._node_paths[0]
         for _ in api.rounds(tpu_api.OPERATION_TIMEOUT):
-            word = self._node().get("state", "")
+            word = nodes.get(path, self.cluster.stack).get("state", "")
             if word == goal:
                 return
             if word == origin:
                 self.check_stoppable()
-                tpu_api.change(doing, "POST", f"{self._path()}:{verb}", {})
+                tpu_api.change(doing, "POST", f"{path}:{verb}", {})
             elif tpu_api.NODE_STATES.get(word) is MachineState.PREEMPTED:
                 break
         raise LauncherError(f"Could not {doing}: it is {word}. Replace it with: tpus up -s {self.cluster.stack}")
