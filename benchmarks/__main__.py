@@ -15,7 +15,19 @@ from pathlib import Path
 import psutil
 
 import tests.conftest  # noqa: F401 - keeps Google's libraries and Pulumi off the network
-from benchmarks import goodput, growth, long_run, loop, measure, records, recovery, snapshots, source_tree, transfers
+from benchmarks import (
+    goodput,
+    growth,
+    long_run,
+    loop,
+    measure,
+    races,
+    records,
+    recovery,
+    snapshots,
+    source_tree,
+    transfers,
+)
 from launcher.cli import COMMANDS
 from tests.support.rig import CHECKOUT, LAUNCHER
 
@@ -52,6 +64,7 @@ CASES: dict[str, Callable[[Path, Path, argparse.Namespace], None]] = {
     "cloud": lambda folder, tree, given: loop.cloud(folder, tree, given.repeats),
     "growth": lambda folder, tree, given: growth.growth(folder, tree, given.hosts),
     "goodput": lambda *_: goodput.main([]),
+    "races": lambda *_: races.main(),
 }
 
 

@@ -17,13 +17,17 @@ from launcher.cost import ledger, metering
 from launcher.history.journal import Journal
 from launcher.history.queue import RunQueue
 from launcher.host.layout import RunKeys
+from launcher.machines.interface import Guard
+from launcher.machines.race import Race, call_off
+from launcher.machines.race import Stage as RaceStage
 from launcher.runs.decide import Timeouts
 from launcher.runs.watcher import Watcher
-from tests.simulation.world import RUN
+from tests.simulation.line import Entrant
+from tests.simulation.world import HOUR, RUN
 from tests.support.memory import MemoryBucket
 
 REQUEST = 0.05  # seconds that a request takes
-MOST_REFUSALS = 5  # of a GPU VM's restart, before the others must have been stopped
+MOST_REFUSALS = {"gpu": 5, "tpu": 8}  # of a VM's restart or a lost slice, before the others must have stopped billing
 
 
 class Killed(BaseException):
@@ -165,17 +169,19 @@ class Actor(Clock):
 
     def latest(self):
         self.request("bucket")
-        return None if self.world.destroyed else self.cluster
+        return None if self.world.destroyed else self.world.cluster
 
     def follow(self, cluster):
         assert cluster.lease == self.cluster.lease
+        self.cluster = cluster
 
     def observe(self):
         try:
             self.request("api")
         except Unavailable as error:
             return Observed(state=MachineState.UNKNOWN, detail=str(error))
-        return self.world.observed()
+        self.cluster = self.world.cluster
+        return self.world.seen()
 
     def _reachable(self):
         self.sleep(REQUEST)
@@ -286,15 +292,20 @@ class Actor(Clock):
                     world.faults.append("a healthy machine was deleted")
                 world.remove(keep_disks=self.cluster.kind == "gpu")
                 world.stopped = False
-            seen = world.observed()
+                if self.cluster.kind == "tpu":
+                    cluster = self.cluster
+                    metering.close(self.bucket, cluster.stack, cluster.lease, self.now(), "preempted", if_billing=True)
+            self.cluster, seen = world.cluster, world.seen()
             metering.catch_up(self.bucket, self.cluster, seen, self.now())
             if seen.state == MachineState.READY:
                 return
-            if seen.state != MachineState.PENDING:
+            if world.line:
+                self._race(check_turn)
+            elif seen.state != MachineState.PENDING:
                 if self.cluster.kind == "tpu":
                     self.sleep(self.rng.uniform(*self.times.get("delete", (5, 40))))
                     check_turn()
-                    world.remove()
+                    self._delete_lost_slices(move)
                 self.request("api")
                 if refusal := world.refusal():
                     self._refused(refusal, move, check_turn)
@@ -310,6 +321,31 @@ class Actor(Clock):
             with bookkeeping("record the machines"):
                 metering.catch_up(self.bucket, self.cluster, world.observed(), self.now())
 
+    def _delete_lost_slices(self, move):
+        world, machine = self.world, self.world.machine
+        if world.share and not move:
+            machine.disks = [disk if up else set() for disk, up in zip(machine.disks, machine.up, strict=True)]
+        else:
+            if world.share and not world.refusals:
+                world.faults.append("a slice was given up before the lost one was asked for")
+            world.remove()
+            metering.catch_up(self.bucket, self.cluster, world.observed(), self.now())
+
+    def _race(self, check_turn):
+        def check():
+            check_turn()
+            self._refuse_if_released()
+
+        def publish(cluster):
+            self.request("bucket")
+            self.world.cluster = cluster
+
+        order = sorted(self.world.line.places, key=lambda each: each.accelerator != self.cluster.accelerator)
+        entrants = [Entrant(self, each) for each in order]
+        winner = Race(entrants, self.bucket, 6 * HOUR, Guard(check, publish), self).run().cluster
+        publish(winner)
+        self.cluster = winner
+
     def _refused(self, refusal, move, check_turn):
         """Raises, unless the VMs leave for another zone that has room."""
         world = self.world
@@ -322,12 +358,15 @@ class Actor(Clock):
             if world.has_other_zone and isinstance(refusal, NoCapacity):
                 world.remove()
                 return
-        if world.share and world.refusals > MOST_REFUSALS:
+        if world.share and world.refusals > MOST_REFUSALS[self.cluster.kind]:
             world.faults.append("VMs went on billing while another could not start")
         raise refusal
 
     def stop_waiting(self):
         self.request("api")
+        if (line := self.world.line) and all(line.standing(it.place).stage <= RaceStage.WAITING for it in line.places):
+            call_off(self.bucket, self.cluster)
+            self.world.remove()
 
     def release(self, destroy):
         if not destroy and self.cluster.kind == "gpu":
@@ -340,8 +379,8 @@ class Actor(Clock):
 
     def park(self):
         with self._changing_machines():
-            world, cluster = self.world, self.cluster
-            metering.catch_up(self.bucket, cluster, world.observed(), self.now())
+            world, cluster = self.world, self.world.cluster
+            metering.catch_up(self.bucket, cluster, world.seen(), self.now())
             metering.order_release(self.bucket, cluster.lease, self.now(), "idle")
             world.remove(keep_disks=cluster.kind == "gpu")
             metering.close(self.bucket, cluster.stack, cluster.lease, self.now(), "idle", if_billing=True)
@@ -354,7 +393,7 @@ def teardown(world, bucket, sleep):
     """What a release does, with its bookkeeping."""
     cluster = world.cluster
     with bookkeeping("record the destroy"):
-        metering.catch_up(bucket, cluster, world.observed(), world.now)
+        metering.catch_up(bucket, cluster, world.seen(), world.now)
         metering.announce_release(bucket, cluster.lease, world.now, "destroy")
     sleep(5)
     world.destroyed = True

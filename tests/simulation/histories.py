@@ -1,6 +1,7 @@
 """Seeded histories of preemptions, outages, errors, bad machines, wrong clocks, slow uploads and watcher deaths.
 
 Even seeds have one run and only laptops to watch it. Odd ones shut the laptop on a queue, as in unattended.py.
+Some of each have a race or two slices, as in line.py.
 
 python -m tests.simulation.histories 1000
 """
@@ -18,6 +19,7 @@ from launcher.history.events import Budget, Policy, Verdict
 from tests.simulation import troubles, unattended
 from tests.simulation.actors import Actor, Stage
 from tests.simulation.judge import MARGIN, judge
+from tests.simulation.line import with_a_way
 from tests.simulation.world import HOUR, RATE, RUN, START, World, bring_up
 from tests.support import samples
 
@@ -39,6 +41,7 @@ def play(seed):
     deadline = START + rng.uniform(0.6, 3) * target if rng.random() < 0.25 else None
     budget = Budget(usd=RATE * rng.uniform(0.5, 2) * target / HOUR) if rng.random() < 0.4 else None
     cluster = samples.cluster(rng.choice(["tpu", "tpu", "gpu"]), rng.choice([2, 4]), RATE, START - 1, deadline)
+    cluster = with_a_way(cluster, seed)
     spec = samples.spec(RUN, cluster, since=START, down=True, budget=budget, policy=Policy(restarts=rng.randrange(2)))
     world = World(cluster, rng, {RUN: target}, START)
     stage, train = Stage(world), begin(world, spec)
@@ -86,6 +89,7 @@ def main(count, first=0):
     print(f"{sum(o.attempts for o in every)} attempts, {sum(o.watchers - 1 for o in every)} changes of watcher")
     print(f"largest cost error {max(abs(o.cost_error) for o in every):.2%}")
     print(f"longest billing past a budget {max(o.overrun for o in every):.0f} s, of {MARGIN:.0f} s allowed")
+    print(f"{dict(Counter(o.way for o in every))}; a race's loser ran for at most {max(o.lost for o in every):.0f} s")
     failed = sum(bool(outcome.faults) for outcome in every)
     print(f"{count - failed} passed, {failed} failed")
     return int(failed > 0)

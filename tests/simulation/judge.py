@@ -22,6 +22,8 @@ class Outcome:
     cost_error: float  # as a share of the true bill
     overrun: float  # the most seconds of billing past a budget
     faults: list
+    way: str
+    lost: float  # the most seconds for which the machines of a race's loser ran
 
 
 def judge(world, specs, excuses, watchers):
@@ -30,6 +32,11 @@ def judge(world, specs, excuses, watchers):
     begun = [history for history in histories if not history.submission.queued]
     if world.share or (world.machine and not world.machine.born):
         faults.append("a machine was left behind")
+    lost = world.line.longest_loss if world.line else 0
+    if world.line and world.line.requests:
+        faults.append("a request was left in line")
+    if lost > 61:
+        faults.append(f"a race's loser ran for {lost:.0f} s")
     if world.bucket.items(f"queues/{world.cluster.owner}/"):
         faults.append("the queue is not empty, so the check goes on billing")
     for before, after in pairwise(begun):
@@ -51,7 +58,8 @@ def judge(world, specs, excuses, watchers):
         if finished and finished.cause == "budget" and seconds / HOUR * RATE < 0.9 * budget.usd:
             faults.append(f"it was over budget at {seconds / HOUR * RATE / budget.usd:.0%} of the cap")
         if budget and (not following or finished.cause == "budget"):  # else the rest is the next run's to wait for
-            overruns.append(seconds - budget.usd / RATE * HOUR)
+            dearest = max((each.price.hourly for each in world.cluster.candidates), default=RATE)
+            overruns.append((seconds * RATE - budget.usd * HOUR) / dearest)
     if max(overruns) > MARGIN:
         faults.append(f"{max(overruns):.0f} s of billing past the budget")
     spans = billing.spans(ledger.read(world.bucket), world.now)
@@ -64,7 +72,9 @@ def judge(world, specs, excuses, watchers):
     if abs(error) * world.billed > allowed:
         faults.append(f"cost is off by {error:+.1%} of {world.billed:.0f} s")
     verdicts = [history.state for history in histories]
-    return Outcome(verdicts, sum(len(each.attempts) for each in histories), watchers, error, max(overruns), faults)
+    way = "race" if world.line else "slices" if world.cluster.slices > 1 else world.cluster.kind
+    attempts = sum(len(each.attempts) for each in histories)
+    return Outcome(verdicts, attempts, watchers, error, max(overruns), faults, way, lost)
 
 
 def _faults_of_run(world, journal, excuses):

@@ -5,6 +5,7 @@ from launcher.runs import decide, turns
 from tests.simulation import unattended
 from tests.simulation.actors import Actor
 from tests.simulation.histories import play
+from tests.simulation.line import Line
 
 
 @pytest.mark.parametrize("seed", [*range(20), 33, 137, 281, 395, 718, 732, 749, 1290])
@@ -36,3 +37,8 @@ def test_the_simulation_catches_a_teardown_that_does_not_wait_for_the_queue(monk
     next_turn = turns.next_turn
     monkeypatch.setattr(turns, "next_turn", lambda *given: next_turn(*given) if len(given) == 3 else None)
     assert any("it ended as cancelled" in fault for seed in range(20) for fault in unattended.play(seed).faults)
+
+
+def test_the_simulation_catches_a_race_whose_losers_nobody_cancels(monkeypatch):
+    monkeypatch.setattr(Line, "check", lambda _: None)
+    assert any("loser ran for" in fault for seed in range(60) for fault in play(seed).faults)

@@ -19,6 +19,7 @@ from launcher.runs.watcher import Watcher
 from tests.simulation import troubles
 from tests.simulation.actors import Actor, Stage
 from tests.simulation.judge import judge
+from tests.simulation.line import with_a_way
 from tests.simulation.world import HOUR, RATE, RUN, START, World, bring_up
 from tests.support import samples
 
@@ -79,7 +80,7 @@ def play(seed):
     work = sum(targets.values())
     deadline = START + rng.uniform(0.6, 4) * work if rng.random() < 0.15 else None
     kind, hosts = rng.choice(["tpu", "tpu", "gpu"]), rng.choice([2, 4])
-    cluster = samples.cluster(kind, hosts, RATE, START - 1, deadline, watcher=WATCHER)
+    cluster = with_a_way(samples.cluster(kind, hosts, RATE, START - 1, deadline, watcher=WATCHER), seed)
     world = World(cluster, rng, targets, START)
     stage, specs, tears_down = Stage(world), [], rng.choice(list(targets))
     for number, (name, target) in enumerate(targets.items()):
@@ -124,7 +125,7 @@ def play(seed):
         excuses.add(Verdict.CANCELLED)
     stage.play()
     world.advance(world.now + 600)
-    metering.catch_up(world.bucket, cluster, world.observed(), world.now)  # as `cost` does
+    metering.catch_up(world.bucket, world.cluster, world.seen(), world.now)  # as `cost` does
     if world.destroyed:  # the next command records what the destroy did
         _settle(world, specs)
     return judge(world, specs, excuses | ({Verdict.CANCELLED} if deadline else set()), check.starts + 1)

@@ -16,6 +16,7 @@ from launcher.host.layout import LeaseKeys, RunKeys
 from launcher.host.limits import PEER_GRACE, SAVE_MARGIN
 from launcher.host.monitor import DOWN_DELAY
 from launcher.host.stalls import IDLE_LIMIT
+from tests.simulation.line import Line
 from tests.support.memory import MemoryBucket
 
 START = 1_800_000_000.0
@@ -94,7 +95,8 @@ class World:
         self.count, self.generations, self.order = len(cluster.hosts), itertools.count(1), itertools.count()
         self.machine, self.jobs, self.job = None, {}, None
         self.timers, self.faults = [], []
-        self.billed = 0.0  # seconds of the whole stack
+        self.line = Line(self) if cluster.queued else None
+        self.billed = 0.0  # seconds of the whole stack at RATE
         self.readings = [(start, 0.0)]  # of `billed`, in time order
         self.notifications, self.hosts_ask_for_release = [], False
         self.destroyed = self.stopped = False
@@ -129,7 +131,8 @@ class World:
 
     def _move(self, to):
         if to > self.now:
-            self.billed += self.share * (to - self.now)
+            cluster = self.line.seated.cluster if self.line and self.line.seated else self.cluster
+            self.billed += self.share * (to - self.now) * cluster.price.hourly / RATE
             self.now = to
             self.readings.append((to, self.billed))
 
@@ -194,6 +197,8 @@ class World:
         if not self.is_ready or machine.notice_until > self.now:
             return
         victims = [self.rng.randrange(self.count)] if self.cluster.kind == "gpu" else range(self.count)
+        if self.cluster.slices > 1:
+            victims = self.rng.choice([victims[: self.count // 2], victims[self.count // 2 :]])
         machine.notice_until = self.now + notice
 
         def take():
@@ -204,6 +209,9 @@ class World:
         self.at(self.now + notice, take)
 
     def remove(self, keep_disks=False):
+        self.line.clear() if self.line else self.remove_machine(keep_disks)
+
+    def remove_machine(self, keep_disks=False):
         if self.machine:
             self._take([host for host, up in enumerate(self.machine.up) if up])
             self.machine.born, self.machine.reported_at = True, 0
@@ -217,14 +225,23 @@ class World:
         keys, deadline = LeaseKeys(self.cluster.lease.id), self.cluster.lease.deadline
         orders = [self.bucket.load(keys.order(cause), ReleaseOrder) for cause in ("budget", "idle")]
         due = any(order and order.at <= self.now for order in orders) or (deadline and deadline <= self.now)
-        if due and self.machine and (self.cluster.kind == "tpu" or self.share):
+        if due and (self.cluster.kind == "tpu" or self.share):
             self.remove(keep_disks=self.cluster.kind == "gpu")
+        elif self.line:
+            self.line.check()
 
-    def _record_uptime(self, host):
-        if self.is_ready and self.answers(host):
-            since = self.machine.ready_at
-            key = f"{LeaseKeys(self.cluster.lease.id).uptimes}{since:.0f}-{host}.json"
-            self.bucket.write(key, encode(HostUptime(since=since, at=self.now)))
+    def _record_uptime(self, worker):
+        for slice_ in range(self.cluster.slices):
+            host = slice_ * self.cluster.hosts_per_slice + worker
+            if worker < self.cluster.hosts_per_slice and self.answers(host):
+                since = self.machine.changes[host, 1]
+                key = f"{LeaseKeys(self.cluster.lease.id).uptimes}{since:.0f}-{host}.json"
+                place = self.line.seated.cluster.place if self.line else ""
+                self.bucket.write(key, encode(HostUptime(since=since, at=self.now, slice=slice_, place=place)))
+
+    def seen(self):
+        """What the cloud says of the machines that the bucket names."""
+        return self.line.observed(self.cluster.place) if self.line else self.observed()
 
     def observed(self):
         machine, gpu = self.machine, self.cluster.kind == "gpu"
