@@ -50,7 +50,7 @@ def cloud(world):
             execution.kill()
         for machine in cloud.machines:
             cloud.guests.halt(machine.guests, keep_disks=False)
-            cloud.meter.set(machine.name, None)
+            cloud.meter.set(machine.path, None)
         for table in (cloud.tpus.nodes, cloud.tpus.requests, cloud.compute.vms, cloud.compute.disks):
             table.clear()
 

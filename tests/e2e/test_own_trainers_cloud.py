@@ -166,6 +166,7 @@ def test_a_quiet_job_that_computes_is_left_alone(hurried):
 
 def test_data_is_mounted_for_reading_on_every_host_of_every_attempt(world, tmp_path):
     cloud, rig = world
+    rig.tpus("up", "-s", "pod")
     store = rig.cluster("pod").store
     write(tmp_path, {"project/data/a.txt": "uploaded ", "shards/0/b.txt": "stored"})
     rig.tpus("copy", tmp_path / "shards", f"{store}/mine/")
@@ -182,6 +183,7 @@ def test_data_is_mounted_for_reading_on_every_host_of_every_attempt(world, tmp_p
 
 def test_copy_goes_between_the_bucket_and_the_hosts(world, tmp_path):
     rig, place = world[1], f"{world[1].cluster('pod').store}/copies"
+    rig.tpus("up", "-s", "pod")
     rig.tpus("copy", write(tmp_path / "in", {"a b/c.txt": "x", "d.txt": "y"}), place)
     rig.tpus("copy", "-s", "pod", f"{place}/a b", f"{place}/d.txt", ":~/got/")
     rig.tpus("copy", "-s", "pod", ":~/got/*", f"{place}/back")

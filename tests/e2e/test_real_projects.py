@@ -4,6 +4,7 @@ import base64
 import http.server
 import json
 import threading
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -143,7 +144,9 @@ def test_private_repositories_and_indexes_get_their_secret_and_nothing_stores_it
     options = "--secret", "UV_INDEX_LAB_PASSWORD", "--env", "UV_INDEX_LAB_USERNAME=me", "--env", "UV_NO_CACHE=1"
     train(rig, write(tmp_path / "by-name", {"pyproject.toml": settings}), "python -c 'import tiny'", *options)
     stored = [path for folder in (rig.bucket, rig.home / "hosts") for path in folder.rglob("*") if path.is_file()]
-    assert [path for path in stored if not path.is_symlink() and b"s3cr3t" in path.read_bytes()] == []
+    for path in (path for path in stored if not path.is_symlink()):
+        with suppress(FileNotFoundError):  # a host removes old environments in the background
+            assert b"s3cr3t" not in path.read_bytes(), path
 
 
 def test_a_package_that_fails_to_build_is_named_with_its_cause(rig, tmp_path):

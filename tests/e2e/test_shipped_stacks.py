@@ -40,7 +40,7 @@ def rig(tmp_path_factory, cloud):
 
 
 def test_the_promised_stacks_ship():
-    assert set(SHIPPED) >= {"base", "local", "v4-8", "v4-32", "v5e-16", "v6e-8", "l4", "a100"}
+    assert set(SHIPPED) >= {"base", "local", "v4-8", "v4-32", "v5e-16", "v6e-8", "l4", "a100", "race", "trc"}
 
 
 def test_a_missing_base_says_what_to_run(rig):
@@ -55,8 +55,9 @@ def test_up_then_no_changes_on_another_computer_then_destroy(cloud, rig, stack, 
     try:
         cluster = rig.exported(stack)
         if stack != "local":
-            assert (len(cluster.hosts), cluster.devices) == (shape(stack).hosts, shape(stack).devices)
-            assert 0 < cluster.price.hourly < cluster.price.on_demand
+            wanted = shape({"race": "v6e-16", "trc": "v4-32"}.get(stack, stack))
+            assert (len(cluster.hosts), cluster.devices) == (wanted.hosts, wanted.devices)
+            assert cluster.price.hourly == 0 if stack == "trc" else 0 < cluster.price.hourly < cluster.price.on_demand
             assert cloud.meter.running
             cloud.storage.put(cluster.store.removeprefix("gs://"), f"runs/{stack}/checkpoints/1", b"weights")
         elsewhere = {} if stack == "local" else {"LAUNCHER_HOME": str(tmp_path), "TZ": "Asia/Tokyo"}

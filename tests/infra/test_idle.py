@@ -213,3 +213,16 @@ def test_a_real_process_is_work_until_it_ends(tmp_path):
         (tmp_path / str(child.pid)).symlink_to(f"/proc/{child.pid}")
         assert activity.work(tmp_path, tmp_path, os.getuid()) == "the process cat"
     assert activity.work(tmp_path, tmp_path, os.getuid()) is None
+
+
+@pytest.mark.parametrize(
+    ("numbering", "told", "index"),
+    [
+        ({}, {"agent-worker-number": "3"}, 3),
+        ({"slices": 2}, {"agent-worker-number": "1", "instance-id": "pod-ab12-1"}, 5),
+        ({"slices": 2, "by_name": True}, {"name": "pod-ab12-1-002"}, 5),
+    ],
+)
+def test_a_host_finds_its_number_across_slices(monkeypatch, numbering, told, index):
+    monkeypatch.setattr(idle, "metadata", lambda path: told[path.rpartition("/")[2]])
+    assert idle.host_index({"hosts": 8, **numbering}) == index

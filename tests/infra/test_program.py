@@ -133,12 +133,13 @@ def test_a_shared_disk_is_read_only(declare, cloud, accelerator, mode):
 def test_a_queued_node_is_a_valid_message_and_its_deadline_is_forced(declare, cloud):
     cloud.compute.add_disk("us-central1-a", "data")
     stack = declare(accelerator="v5e-8", queued=True, maxHours=2, disk="data")
-    request = stack.one("QueuedResource")
-    assert Node(json.loads(request["node"])).data_disks[0].mode.name == "READ_WRITE"
-    assert request["metadata"]["tpu-stacks-disk-unused"] == "yes"
+    stored = json.loads(stack.one("Requests")["requests"])
+    assert Node(stored["zones"][0]["body"]["node"]).data_disks[0].mode.name == "READ_WRITE"
+    assert stored["metadata"]["tpu-stacks-disk-unused"] == "yes"
     (job,) = [job for job in stack.all("Job") if job["name"].endswith("deadline")]
     assert (job["schedule"], job["httpTarget"]["httpMethod"]) == ("0 10 1 3 *", "DELETE")
-    assert job["httpTarget"]["uri"] == f"https://tpu.googleapis.com/v2/{request['path']}?force=true"
+    request = stack.one("RequestedMachines")["paths"][0]
+    assert job["httpTarget"]["uri"] == f"https://tpu.googleapis.com/v2/{request}?force=true"
     assert job["httpTarget"]["oauthToken"] == {"serviceAccountEmail": BASE.limits_account}
 
 

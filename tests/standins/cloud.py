@@ -12,9 +12,11 @@ Look      machine(name), machines: each has state, zone, metadata and guests (wi
           meter.dollars(), meter.running, tpus.most_at_once
 Machines  preempt(name, host=None, notice=0, reported_after=0, state="PREEMPTED"), set_state(state, name)
           holding = True keeps new machines in CREATING or PROVISIONING; boot_failure = "text"
-          publishes_keys = False
-Zones     refuse(zone, kind="capacity", times=None), with the kinds of texts.py; allow(zone); tpus.quota = 1
-          compute.disk_quota = 2
+          holding = {zone} does so in those zones only; publishes_keys = False; age = 3600 backdates new machines
+          add_existing(accelerator, name, zone) makes someone else's; tpus.replaces_slices = True
+          groups.groups: path to group; groups.break_down(group) is a hardware fault, and groups.heal(group) its end
+Zones     refuse(zone, kind="capacity", times=None, accelerator=None), with the kinds of texts.py
+          allow(zone, accelerator=None); tpus.quota = 1; compute.disk_quota = 2
           A queued request waits for as long as its zone is refused for capacity.
 APIs      outages = {"tpu"} answers 503 (also compute, storage, secretmanager, cloudbilling, metadata)
           disabled = {"tpu"}; iam.lacking = {"tpu.nodes.create"}; undeletable = True
@@ -38,6 +40,7 @@ from launcher.machines import catalog
 from launcher.machines.local import sshd
 from tests.standins import texts, web
 from tests.standins.compute import Compute, Vm
+from tests.standins.groups import Groups
 from tests.standins.hosts import Guests, Meter, write_wheels
 from tests.standins.offline import NO_METADATA
 from tests.standins.project import Billing, Iam, Secrets
@@ -73,9 +76,9 @@ class Cloud:
             Scheduler(self),
             Resources(self),
         )
-        self.run = Run(self)
+        self.run, self.groups, self.age = Run(self), Groups(self), 0
         self.services = (self.storage, self.guests, self.tpus, self.compute, self.secrets, self.iam, self.billing)
-        self.services += (self.scheduler, self.run, self.resources)
+        self.services += (self.scheduler, self.run, self.groups, self.resources)
 
     def start(self):
         (self.folder / "bin").mkdir(parents=True, exist_ok=True)
@@ -187,18 +190,29 @@ class Cloud:
         timer.daemon = True
         timer.start()
 
-    def refuse(self, zone, kind="capacity", times=None):
-        self.refusals[zone] = (kind, times)
+    def refuse(self, zone, kind="capacity", times=None, accelerator=None):
+        self.refusals[(zone, accelerator) if accelerator else zone] = (kind, times)
 
-    def allow(self, zone):
-        self.refusals.pop(zone, None)
+    def allow(self, zone, accelerator=None):
+        self.refusals.pop((zone, accelerator) if accelerator else zone, None)
 
-    def refusal(self, zone):
-        kind, times = self.refusals.get(zone, (None, None))
+    def refused_for(self, zone, accelerator):
+        return self.refusals.get((zone, accelerator), self.refusals.get(zone, (None,)))[0]
+
+    def is_full(self, zone, accelerator):
+        return self.refused_for(zone, accelerator) is not None
+
+    def is_holding(self, zone):
+        return self.holding is True or zone in (self.holding or ())
+
+    def refusal(self, zone, accelerator=None):
+        """The kind of error that a request meets, which counts as one of its `times`."""
+        accelerator = accelerator if (zone, accelerator) in self.refusals else None
+        kind, times = self.refusals.get((zone, accelerator) if accelerator else zone, (None, None))
         if times == 1:
-            self.allow(zone)
+            self.allow(zone, accelerator)
         elif times:
-            self.refuse(zone, kind, times - 1)
+            self.refuse(zone, kind, times - 1, accelerator)
         return kind
 
     @property
@@ -210,13 +224,36 @@ class Cloud:
     def is_empty(self):
         """Whether nothing of any compute stack is left that could bill."""
         ours = [disk for disk in self.compute.disks.values() if disk.get("labels")]
-        return not (self.machines or self.tpus.requests or ours or self.scheduler.jobs or self.run.running)
+        return not (
+            self.machines or self.tpus.requests or self.groups.groups or ours or self.scheduler.jobs or self.run.running
+        )
 
     def machine(self, name="", host=None):
         found = [machine for machine in self.machines if name in machine.name]
         found = [m for m in found if host is None or not isinstance(m, Vm) or m.name.endswith(f"-{host}")]
+        if len({getattr(machine, "group", None) or machine for machine in found}) == 1:
+            return found[0]  # any VM of a pod stands for it
         assert len(found) == 1, f"{name!r} matches {[machine.name for machine in found]}"
         return found[0]
+
+    def add_existing(self, accelerator, name, zone, account="lab@stand-in.iam.gserviceaccount.com", **more):
+        """A spot TPU or VM that another tool made, with another user's key. `more` changes what Google was told."""
+        shape, scopes = catalog.shape(accelerator), ["https://www.googleapis.com/auth/cloud-platform"]
+        metadata = {"ssh-keys": "alice:ssh-ed25519 AAAA alice"}
+        with self.lock:
+            if shape.kind == "tpu":
+                body = {"acceleratorType": shape.accelerator, "networkConfig": {"enableExternalIps": True}}
+                body |= {"schedulingConfig": {"spot": True}, "serviceAccount": {"email": account, "scope": scopes}}
+                path = f"projects/{self.project}/locations/{zone}/nodes/{name}"
+                operation = self.tpus.create(path, body | {"metadata": metadata} | more)
+                self.wait_until(lambda: operation["done"])
+            else:
+                inputs = {"name": name, "zone": zone, "machineType": shape.machine_type, "metadata": metadata}
+                inputs |= {"bootDisk": {"source": self.compute.add_disk(zone, name)}}
+                inputs |= {"networkInterfaces": [{"accessConfigs": [{}]}], "scheduling": {"provisioningModel": "SPOT"}}
+                inputs |= {"serviceAccount": {"email": account, "scopes": scopes}}
+                self.compute.create(f"projects/{self.project}/zones/{zone}/instances/{name}", inputs | more)
+        return self.machine(name)
 
     def set_state(self, state, name="", host=None):
         """Changes only what the API says and bills. The hosts are left as they are."""
@@ -240,7 +277,7 @@ class Cloud:
         def report():
             if is_vm:
                 self.compute.record(machine, "compute.instances.preempted")
-                machine.halt()
+                self.groups.lose(machine) if machine.inputs["bootDisk"].get("autoDelete") else machine.halt()
             elif self.tpus.nodes.get(machine.path) is machine:
                 self.guests.halt(machine.guests, keep_disks=False)
                 self.tpus.lose(machine, state)
@@ -248,7 +285,7 @@ class Cloud:
         with self.lock:
             self.guests.halt(guests, keep_disks=is_vm)
             if machine in self.machines:
-                self.meter.set(machine.name, None)
+                self.meter.set(machine.path, None)
             if reported_after:
                 self.later(reported_after, report)
             else:
@@ -263,6 +300,8 @@ class Cloud:
                     assert vm.scheduling["instanceTerminationAction"] == "STOP"
                     self.compute.record(vm, "compute.instances.deferredStop")
                     vm.halt()
+            self.tpus.expire(now)
+            self.groups.expire(now)
             self.scheduler.fire(now, only)
             self.wait_until(
                 lambda: all(operation["done"] for operation in self.tpus.operations.values()) or self.holding

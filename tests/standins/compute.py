@@ -26,17 +26,17 @@ class Vm:
         self.account = inputs.get("serviceAccount", {}).get("email", "default@developer.gserviceaccount.com")
         self.scheduling = inputs.get("scheduling", {})
         self.disk = inputs["bootDisk"]["source"].removeprefix(LINK)
-        self.state, self.times = "PROVISIONING", {}
+        self.state, self.times, self.group = "PROVISIONING", {}, None
         self.guests = [Guest(cloud, self, self.name, cloud.compute.disk_folder(self.disk))]
 
     def enter(self, state):
         self.state = state
         shapes = [shape for shape in catalog.shapes().values() if shape.machine_type == self.inputs["machineType"]]
-        spot = self.scheduling.get("provisioningModel") == "SPOT"
-        rate = (shapes and catalog.price(shapes[0], catalog.region_of(self.zone), spot).hourly) or 1.0
-        self.cloud.meter.set(self.name, rate if state == "RUNNING" else None)
+        model, region = self.scheduling.get("provisioningModel"), catalog.region_of(self.zone)
+        rate = (shapes and catalog.price(shapes[0], region, model == "SPOT", model == "FLEX_START").hourly) or 1.0
+        self.cloud.meter.set(self.path, rate if state == "RUNNING" else None)
         if field := {"RUNNING": "lastStartTimestamp", "TERMINATED": "lastStopTimestamp"}.get(state):
-            self.times[field] = timestamp(time.time())
+            self.times[field] = timestamp(time.time() - self.cloud.age)
 
     def boot(self):
         (self.guests[0].ssh.folder / "port").unlink(missing_ok=True)  # a started VM gets a new address
@@ -60,6 +60,8 @@ class Vm:
             "creationTimestamp": timestamp(self.created),
             **self.times,
             "labels": self.inputs.get("labels", {}),
+            "machineType": f"{LINK}{self.path.rsplit('/', 2)[0]}/machineTypes/{self.inputs['machineType']}",
+            "serviceAccounts": [{"email": self.account, "scopes": self.inputs["serviceAccount"].get("scopes", [])}],
             "scheduling": self.scheduling,
             "metadata": {"fingerprint": str(self.fingerprint), "items": items},
             "networkInterfaces": [{"networkIP": inside, "accessConfigs": access}],
@@ -67,7 +69,7 @@ class Vm:
         }
 
 
-def _validated(kind, body):
+def validated(kind, body):
     """The body, once Google's own message has read it. Unknown fields are refused."""
     from google.cloud import compute_v1  # which takes seconds
 
@@ -78,12 +80,18 @@ def _validated(kind, body):
     return body
 
 
+def accelerator_of(inputs):
+    return inputs.get("labels", {}).get("tpu-stacks-accelerator")
+
+
 def _matches(request, item):
     wanted = request.query.get("filter", "")
     if match := re.fullmatch(r"labels\.([-\w]+):\*", wanted):
         return match[1] in item.get("labels", {})
     if match := re.fullmatch(r'(labels\.)?([-\w]+) = "(.*)"', wanted):
         return (item.get("labels", {}) if match[1] else item).get(match[2]) == match[3]
+    if match := re.fullmatch(r"name eq (.+)", wanted):
+        return bool(re.fullmatch(match[1], item["name"]))
     if wanted:
         raise Refusal(400, f"Invalid value for field 'filter': '{wanted}'.")
     return True
@@ -130,8 +138,8 @@ class Compute:
         self.operations.append(operation)
         return operation
 
-    def refusal(self, zone, machine_type):
-        if kind := self.cloud.refusal(zone):
+    def refusal(self, zone, machine_type, accelerator=None):
+        if kind := self.cloud.refusal(zone, accelerator):
             code, text = texts.COMPUTE[kind]
             text = text.format(project=self.cloud.project, zone=zone, region=catalog.region_of(zone), type=machine_type)
             if isinstance(code, int):
@@ -144,7 +152,7 @@ class Compute:
         if path in self.vms:
             raise Refusal(409, f"The resource '{path}' already exists, alreadyExists")
         self.cloud.check_attachments(inputs["networkInterfaces"][0].get("subnetwork"), inputs["zone"])
-        if failure := self.refusal(inputs["zone"], inputs["machineType"]):
+        if failure := self.refusal(inputs["zone"], inputs["machineType"], accelerator_of(inputs)):
             return failure
         vm = self.vms[path] = Vm(self.cloud, path, inputs)
         self.cloud.wait_until(lambda: not self.cloud.holding)
@@ -154,6 +162,8 @@ class Compute:
         self.cloud.check_deletable()
         vm.halt()
         del self.vms[vm.path]
+        if vm.inputs["bootDisk"].get("autoDelete"):
+            self.remove_disk(vm.disk)
 
     def _require(self, request, *permissions):
         for permission in permissions:
@@ -168,7 +178,9 @@ class Compute:
 
     @route("POST", ZONE + "/instances")
     def insert(self, request, project, zone):
-        asked = _validated("Instance", request.json)
+        asked = validated("Instance", request.json)
+        if template := request.query.get("sourceInstanceTemplate"):
+            return self.cloud.groups.insert_single(request, zone, template, asked)
         path, (boot, *attached) = f"projects/{project}/zones/{zone}/instances/{asked['name']}", asked["disks"]
         setting = (f"instances.set{part}" for part in ("Labels", "Metadata", "ServiceAccount", "Tags"))
         self._require(
@@ -205,12 +217,13 @@ class Compute:
         found = [vm.resource(request.origin) for vm in self.vms.values() if vm.zone == zone]
         return page_of(request, [item for item in found if _matches(request, item)], "items", 3)
 
-    @route("GET", "/compute/v1/projects/[^/]+/aggregated/(instances|disks|acceleratorTypes)")
+    @route("GET", "/compute/v1/projects/[^/]+/aggregated/(instances|disks|acceleratorTypes|instanceGroupManagers)")
     def aggregated(self, request, collection):
         self._require(request, f"{collection}.list")
         listed = {
             "instances": lambda: [(vm.zone, vm.resource()) for vm in self.vms.values()],
             "disks": lambda: [(path.split("/")[3], self._disk(path)) for path in self.disks],
+            "instanceGroupManagers": lambda: [(it.zone, it.resource()) for it in self.cloud.groups.groups.values()],
             "acceleratorTypes": lambda: [(z, {"name": n}) for n, zs in catalog_tables.GPU_ZONES.items() for z in zs],
         }[collection]()
         listed = [(zone, item) for zone, item in listed if _matches(request, item) and zone not in self.unreachable]
@@ -223,7 +236,9 @@ class Compute:
     def instance(self, request, *_):
         if request.method == "GET":
             return self._get(request).resource(request.origin)
-        self.remove(vm := self._get(request, "delete"))
+        if (vm := self._get(request, "delete")).group:
+            raise Refusal(400, "A VM of this managed instance group cannot be deleted by itself.")
+        self.remove(vm)
         return self.record(vm, "delete")
 
     @route("POST", ZONE + "/instances/[^/]+/(?:start|resume)")
@@ -231,7 +246,9 @@ class Compute:
         vm = self._get(request, "start")
         if vm.scheduling.get("terminationTime", "9") <= timestamp(time.time()):
             raise Refusal(400, "Invalid value for field 'scheduling.terminationTime': it is in the past.")
-        operation = self.record(vm, "start", failure := self.refusal(zone, vm.inputs["machineType"]))
+        operation = self.record(
+            vm, "start", failure := self.refusal(zone, vm.inputs["machineType"], accelerator_of(vm.inputs))
+        )
         if not failure and vm.state != "RUNNING":
             vm.boot()
         return operation
@@ -268,7 +285,7 @@ class Compute:
 
     @route("POST", ZONE + "/disks")
     def insert_disk(self, request, project, zone):
-        asked = _validated("Disk", request.json)
+        asked = validated("Disk", request.json)
         self._require(request, "disks.create", "disks.setLabels", *["disks.useReadOnly"] * ("sourceDisk" in asked))
         if "sourceDisk" not in asked:
             made = {key: asked[key] for key in ("labels", "description", "sourceImage")}

@@ -28,7 +28,7 @@ def cloud(tmp_path, monkeypatch):
 def plant(cloud, accelerator, *, stack="lab", owner=OWNER, zone=None, hosts=1, spot=True, queued=False, metadata=None):
     """Machines as a stack would have made them, and that stack's cluster."""
     shape = catalog.shape(accelerator)
-    shape = shape.with_hosts(hosts) if shape.kind == "gpu" else shape
+    shape = shape.times(hosts) if shape.kind == "gpu" else shape
     zone, name = zone or shape.zones[0], naming.machine_name(stack, owner)
     labels = naming.labels(stack, owner) | {naming.ACCELERATOR_LABEL: shape.accelerator}
     common = {"labels": labels, "metadata": metadata or {}, "serviceAccount": {"email": WORKER}}

@@ -2,6 +2,9 @@
 
 import base64
 import os
+import subprocess
+import sys
+import threading
 import time
 import zipfile
 
@@ -44,7 +47,7 @@ class Guest:
 
     def addresses(self, origin):
         """The internal and the external one. A Cloud Run execution can use only the first, if its network allows."""
-        if origin is None:
+        if origin is None or "startup-script" not in self.machine.metadata:  # another network, with its own firewall
             return "127.0.0.1", self.address
         closed = self.address.replace("127.0.0.1", "127.0.0.2")  # no sshd listens there
         return self.address if origin.may_reach_hosts() else closed, closed
@@ -85,11 +88,20 @@ class Guests:
             guest.preempted = False
             guest.take_keys()
             mounts.install(guest, self.mount_failure)
+            if "startup-script" not in guest.machine.metadata:  # someone else's machine
+                continue
+            if guest is guest.machine.guests[0] and "tpu-stacks-race" in guest.machine.metadata:
+                threading.Thread(target=self._claim_win, args=[guest.env], daemon=True).start()
             (guest.ssh.folder / "boot").mkdir(exist_ok=True)
             failure = self.cloud.boot_failure
             (guest.ssh.folder / "boot" / ("failed" if failure else "ready")).write_text(failure or "")
         if self.cloud.real_hosts:
             sshd.start([guest.ssh for guest in guests], env=[guest.env for guest in guests])
+
+    def _claim_win(self, env):
+        """The real part of the startup script."""
+        code = "from pulumi_tpu_stacks.guest.boot import claim_win; claim_win()"
+        subprocess.run([sys.executable, "-P", "-c", code], env=env, stdin=subprocess.DEVNULL)
 
     def halt(self, guests, keep_disks):
         if self.cloud.real_hosts:
@@ -113,6 +125,11 @@ class Guests:
         values = {f"attributes/{key}": value for key, value in guest.machine.metadata.items()}
         if guest.index is not None:
             values["attributes/agent-worker-number"] = str(guest.index)
+            values["attributes/instance-id"] = guest.machine.name
+            values["attributes/worker-network-endpoints"] = ",".join(
+                f"unknown:{n}:127.0.0.1" for n, _ in enumerate(guest.machine.guests)
+            )
+        values["name"] = guest.name
         values["preempted"] = "TRUE" if guest.preempted else "FALSE"
         if path not in values:
             raise Refusal(404, f"{path} was not found")
@@ -121,20 +138,20 @@ class Guests:
 
 class Meter:
     def __init__(self):
-        self.spans = []  # [name, dollars per hour, start, end or None]
+        self.spans = []  # [a machine's path, dollars per hour, start, end or None]
 
-    def set(self, name, rate):
+    def set(self, path, rate):
         """From now on the machine bills at `rate`, or not at all if that is None."""
         now = time.time()
         for span in self.spans:
-            if span[0] == name and span[3] is None:
+            if span[0] == path and span[3] is None:
                 span[3] = now
         if rate is not None:
-            self.spans.append([name, rate, now, None])
+            self.spans.append([path, rate, now, None])
 
     @property
     def running(self):
-        return sorted(name for name, _, _, end in self.spans if end is None)
+        return sorted(path.rpartition("/")[2] for path, _, _, end in self.spans if end is None)
 
     def dollars(self):
         return sum(rate * ((end or time.time()) - start) / 3600 for _, rate, start, end in self.spans)

@@ -190,13 +190,13 @@ class Billing:
     def _tpus(self, old):
         for family, regions in catalog_tables.TPU_PRICES.items():
             for region, rates in regions.items():
-                on_demand, spot = (rate * self.factor for rate in rates)
+                on_demand, spot = ((rate or 0) * self.factor for rate in rates)
                 if old and re.match("v[234]", family):
                     words = f"Tpu-{family[:2]}{' Pod' if family not in ('v2', 'v3') else ''} Accelerator running in USA"
                     yield _sku(words, "OnDemand", region, on_demand * 4)
                     yield _sku(f"Preemptible {words}", "Preemptible", region, spot * 4)
                 elif not old and not re.match("v[234]", family):
-                    name = f"Tpu{family.capitalize()}"
+                    name = f"Tpu{family.removeprefix('tpu').capitalize()}"
                     yield _sku(f"Reserved {name} running in Americas", "OnDemand", region, 99)
                     yield _sku(f"{name} running in Americas", "OnDemand", region, on_demand)
                     yield _sku(

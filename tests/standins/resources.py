@@ -11,6 +11,8 @@ IDS = {
     "V2Vm": "projects/{project}/locations/{zone}/nodes/{name}",
     "Instance": "projects/{project}/zones/{zone}/instances/{name}",
     "Disk": "projects/{project}/zones/{zone}/disks/{name}",
+    "InstanceTemplate": "projects/{project}/global/instanceTemplates/{name}",
+    "ResourcePolicy": "projects/{project}/regions/{region}/resourcePolicies/{name}",
     "Network": "projects/{project}/global/networks/{name}",
     "Firewall": "projects/{project}/global/firewalls/{name}",
     "Subnetwork": "projects/{project}/regions/{region}/subnetworks/{name}",
@@ -252,6 +254,8 @@ class Resources:
             cloud.compute.remove(cloud.compute.vms[id])
         elif kind == "Disk" and id in cloud.compute.disks:
             cloud.compute.remove_disk(id)
+        elif user := next((it for it in cloud.groups.groups.values() if f"'{id}'" in str(it.body)), None):
+            raise Refusal(400, f"The resource '{id}' is already being used by '{user.path}'")
         elif kind == "Bucket":
             if cloud.storage.blobs[id] and not inputs.get("forceDestroy"):
                 raise Failed(

@@ -109,6 +109,12 @@ class Storage:
         self._open(request, bucket, "list")
         return self.buckets[bucket]
 
+    @route("GET", BUCKET + "/iam/testPermissions")
+    def test_permissions(self, request, bucket):
+        resource = f"projects/_/buckets/{bucket}/objects/"
+        held = [name for name in request.lists["permissions"] if self.cloud.iam.allows(request, name, resource)]
+        return {"permissions": held} if held else {}
+
     @route("GET", BUCKET + "/o/?")
     def list(self, request, bucket):
         blobs, query = self._open(request, bucket, "list"), request.query

@@ -11,7 +11,7 @@ from tests.standins import texts
 from tests.standins.hosts import Guest
 from tests.standins.web import Refusal, page_of, route, timestamp
 
-PLACE = r"/v2/projects/([^/]+)/locations/([^/]+)"
+PLACE = r"/v2(?:alpha1)?/projects/([^/]+)/locations/([^/]+)"
 TYPES = "type.googleapis.com/google."
 
 
@@ -24,14 +24,29 @@ def _validated(kind, body):
     return json.loads(kind.to_json(message, use_integers_for_enums=False, always_print_fields_with_no_presence=False))
 
 
+def _from_alpha(body):
+    """The body in v2's words, and what only v2alpha1 has. Google's client has no message for those fields."""
+    alpha = {key: body.pop(key, None) for key in ("provisioning_model", "run_duration")}
+    (spec,) = body["tpu"]["node_spec"]
+    if "multislice_params" in spec or alpha["provisioning_model"] not in (None, "FLEX_START"):
+        raise Refusal(400, "Cloud TPU received a bad request. Unknown name or value.")
+    if "multi_node_params" in spec:
+        spec["multislice_params"] = spec.pop("multi_node_params")
+    seconds = int(alpha["run_duration"]["max_run_duration"].removesuffix("s")) if alpha["run_duration"] else None
+    if alpha["provisioning_model"] and (not seconds or seconds > 7 * 86400 or "spot" in body):
+        raise Refusal(400, "Cloud TPU received a bad request. Flex-start needs a duration of at most 7 days.")
+    return body, seconds
+
+
 class Node:
     def __init__(self, cloud, path, body):
         self.cloud, self.path, self.body = cloud, path, body
         self.zone, self.name = path.split("/")[3], path.split("/")[5]
-        self.id, self.created = random.randrange(1 << 62), time.time()
+        self.id, self.created = random.randrange(1 << 62), time.time() - cloud.age
         self.shape = catalog.shape(body["acceleratorType"])
         self.spot = body.get("schedulingConfig", {}).get("spot", False)
         self.account = body.get("serviceAccount", {}).get("email", "default@developer.gserviceaccount.com")
+        self.run_seconds = cloud.tpus.run_seconds.get(body.get("queuedResource"))
         self.state, self.addressed = "CREATING", False
         names = [f"t1v-n-{self.id % 16**8:08x}-w-{index}" for index in range(self.shape.hosts)]
         self.guests = [Guest(cloud, self, name, cloud.folder / name, index) for index, name in enumerate(names)]
@@ -42,8 +57,8 @@ class Node:
 
     def enter(self, state):
         self.state = state
-        rate = catalog.price(self.shape, catalog.region_of(self.zone), self.spot).hourly or 1.0
-        self.cloud.meter.set(self.name, rate if state == "READY" else None)
+        rate = catalog.price(self.shape, catalog.region_of(self.zone), self.spot, bool(self.run_seconds)).hourly or 1.0
+        self.cloud.meter.set(self.path, rate if state == "READY" else None)
 
     def boot(self):
         self.cloud.guests.boot(self.guests)
@@ -68,6 +83,8 @@ class Tpus:
         self.nodes = {}  # path: Node
         self.requests = {}  # path: resource
         self.operations = {}
+        self.run_seconds = {}  # of flex-start requests, by path
+        self.replaces_slices = False  # whether a request with several slices outlives the loss of one
         self.unreachable = []  # zones that listings leave out
         self.quota = None  # nodes that may exist at once, in any state
         self.most_at_once = 0  # the most nodes of one name that ever existed together
@@ -87,7 +104,7 @@ class Tpus:
         return operation
 
     def _refusal(self, zone, accelerator):
-        kind = self.cloud.refusal(zone)
+        kind = self.cloud.refusal(zone, accelerator)
         if self.quota is not None and len(self.nodes) >= self.quota:
             kind = "quota"
         if kind is None:
@@ -137,15 +154,36 @@ class Tpus:
             self.remove(node)
         else:
             node.enter(state)
-        if request:
+        if request and self.replaces_slices and "multisliceParams" in request["tpu"]["nodeSpec"][0]:
+            self.cloud.later(0, lambda: self._replace_slice(request, node))
+        elif request:
+            for other in self._nodes_of(request):
+                self.remove(other)
             request["state"] = {"state": "SUSPENDED", "stateInitiator": "SERVICE"}
 
+    def _nodes_of(self, request):
+        return [node for node in self.nodes.values() if node.body.get("queuedResource") == request["name"]]
+
+    def _replace_slice(self, request, lost):
+        """The others are reset, which ends their processes and keeps their disks."""
+        self.cloud.wait_until(lambda: not self.cloud.is_full(lost.zone, lost.shape.accelerator))
+        if self.requests.get(request["name"]) is request and request["state"]["state"] == "ACTIVE":
+            for other in self._nodes_of(request):
+                self.cloud.guests.halt(other.guests, keep_disks=True)
+                other.boot()
+            self._add(lost.path, lost.body).boot()
+
+    def expire(self, now):
+        for node in [node for node in self.nodes.values() if node.run_seconds]:
+            if node.created + node.run_seconds <= now and node.path in self.nodes:
+                self.lose(node, None)
+
     def _check_may_create(self, request, node):
-        self.cloud.iam.require(request, "tpu.nodes.create", request.path.removeprefix("/v2/"))
+        self.cloud.iam.require(request, "tpu.nodes.create", request.path.split("/", 2)[2])
         self.cloud.iam.require_use_of(request, _validated(tpu_v2.Node, node).get("serviceAccount", {}).get("email"))
 
     def _get(self, request, table, verb="get"):
-        path = request.path.removeprefix("/v2/").partition(":")[0]
+        path = request.path.split("/", 2)[2].partition(":")[0]
         self.cloud.iam.require(request, f"tpu.{'operations' if table is self.operations else 'nodes'}.{verb}", path)
         if path not in table:
             raise Refusal(404, f"Resource '{path}' was not found")
@@ -220,13 +258,17 @@ class Tpus:
 
     @route("POST", PLACE + "/queuedResources")
     def create_request(self, request, project, zone):
-        parent, body = f"projects/{project}/locations/{zone}", _validated(tpu_v2.QueuedResource, request.json)
+        asked, run_seconds = _from_alpha(request.json) if "/v2alpha1/" in request.path else (request.json, None)
+        parent, body = f"projects/{project}/locations/{zone}", _validated(tpu_v2.QueuedResource, asked)
         self._check_may_create(request, body["tpu"]["nodeSpec"][0]["node"])
         path = f"{parent}/queuedResources/{request.query['queuedResourceId']}"
         if path in self.requests:
             raise Refusal(409, f"Resource '{path}' already exists")
         spec, now = body["tpu"]["nodeSpec"][0], time.time()
-        if self.cloud.refusals.get(zone, ("capacity",))[0] != "capacity":
+        self.run_seconds[path] = run_seconds
+        if spec.get("multisliceParams", {}).get("nodeCount", 2) < 2:
+            raise Refusal(400, "Cloud TPU received a bad request. nodeCount must be greater than 1.")
+        if self.cloud.refused_for(zone, spec["node"]["acceleratorType"]) not in (None, "capacity"):
             failure = self._refusal(zone, spec["node"]["acceleratorType"])
             state = {"state": "FAILED", "failedData": {"error": {"code": failure[0], "message": failure[1]}}}
         else:
@@ -239,14 +281,21 @@ class Tpus:
         def is_in(state):
             return self.requests.get(filed["name"]) is filed and filed["state"]["state"] == state
 
-        self.cloud.wait_until(lambda: zone not in self.cloud.refusals or not is_in("WAITING_FOR_RESOURCES"))
+        self.cloud.wait_until(
+            lambda: not self.cloud.is_full(zone, spec["node"]["acceleratorType"]) or not is_in("WAITING_FOR_RESOURCES")
+        )
         if is_in("WAITING_FOR_RESOURCES"):
             filed["state"] = {"state": "PROVISIONING"}
-            self.cloud.wait_until(lambda: not self.cloud.holding)
+            self.cloud.wait_until(lambda: not self.cloud.is_holding(zone))
         if is_in("PROVISIONING"):
             tier = {"schedulingConfig": {"spot": True}} if "spot" in filed else {}
             body = spec["node"] | tier | {"queuedResource": filed["name"]}
-            self._add(f"{spec['parent']}/nodes/{spec['nodeId']}", body).boot()
+            several = spec.get("multisliceParams")
+            names = (
+                [f"{several['nodeIdPrefix']}-{n}" for n in range(several["nodeCount"])] if several else [spec["nodeId"]]
+            )
+            for name in names:
+                self._add(f"{spec['parent']}/nodes/{name}", dict(body)).boot()
             filed["state"] = {"state": "ACTIVE"}
 
     @route("GET", PLACE + "/queuedResources/[^/:]+")
@@ -263,7 +312,7 @@ class Tpus:
         filed["state"] = {"state": "DELETING"}
 
         def work():
-            for node in [node for node in self.nodes.values() if node.body.get("queuedResource") == filed["name"]]:
+            for node in self._nodes_of(filed):
                 self.remove(node)
             self.requests.pop(filed["name"], None)
 
@@ -285,6 +334,7 @@ class Tpus:
         shapes = [
             s for s in catalog.shapes().values() if s.kind == "tpu" and zone in s.zones and refused != "not offered"
         ]
+        shapes = [shape for shape in shapes if not catalog.needs_compute(shape)]
         if collection == "acceleratorTypes":
             return page_of(request, [{"type": shape.accelerator} for shape in shapes], collection, 100)
         return {collection: [{"version": runtime} for runtime in {shape.runtime for shape in shapes}]}

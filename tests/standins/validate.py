@@ -23,6 +23,17 @@ VARIANTS = {
         "reserved": True,
         "disk": "data",
     },
+    "pods": {"accelerator": ["tpu7x-16", "v6e-16"], "api": "compute", "slices": 2, "base": "base-us-central1"},
+    "flex-v6e": {"accelerator": "v6e-8", "api": "compute", "flexStart": True, "base": "base-us-central1"},
+    "flex-t4": {"accelerator": "t4", "hosts": 2, "flexStart": True, "base": "base-us-central1", "maxHours": 2},
+    "own-v5p": {
+        "accelerator": "v5p-16",
+        "api": "compute",
+        "reserved": True,
+        "base": "base-us-central1",
+        "disk": "data",
+        "externalIps": False,
+    },
     "queued-v4": {"accelerator": "v4-8", "queued": True, "maxHours": 2},
 }
 

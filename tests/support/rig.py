@@ -150,15 +150,21 @@ class Rig:
         self._started.append(process)
         return process
 
-    def kill(self, process):
-        """SIGKILL a command with any Pulumi and plugins under it, as a power cut would. Hosts live on."""
+    def freeze(self, process):
+        """Halt a command with all that it has started."""
+        for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
+            with suppress(psutil.Error):
+                member.suspend()
+
+    def kill(self, process, spare=""):
+        """SIGKILL a command with all under it, as a power cut would. Hosts live on, and a module named in `spare`."""
         with suppress(psutil.Error):
             if process.poll() is None:
                 family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
                 spared = {p for member in family if _is_host(member) for p in [member, *member.children(True)]}
                 for member in family:
                     with suppress(psutil.Error):
-                        if member not in spared:
+                        if member not in spared and not (spare and spare in member.cmdline()):
                             member.kill()
         process.wait()
 

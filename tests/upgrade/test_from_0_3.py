@@ -44,3 +44,21 @@ def test_its_run_goes_on_and_the_stack_gains_the_cloud_watcher_on_the_same_machi
         wait_for(lambda: cloud.is_empty, 180)
         assert (first.outputs()[0], second.outputs()[0], cloud.run.denied) == (TOTAL, TOTAL, [])
         assert [run["state"] for run in rig.json("status")["runs"]] == ["succeeded", "succeeded"]
+
+
+def test_its_queued_tpus_are_kept_or_destroyed(tmp_path):
+    release = check_out(RELEASE_0_3, tmp_path / "release")
+    old = {"env": {"PYTHONPATH": f"{release}:{release / 'infra'}"}}
+    with Cloud(tmp_path / "cloud", real_hosts=False) as cloud, Rig(tmp_path / "rig", cloud.env) as rig:
+        rig.up(BASE, **old)
+        for stack in ("kept", "gone"):
+            rig.configure(stack, accelerator="v6e-4", base=BASE, queued=True, maxHours=5)
+            rig.up(stack, **old)
+        machine = cloud.machine("kept")
+        rig.destroy("gone")
+        rig.up(BASE)
+        rig.up("kept")
+        assert (cloud.machines, len(cloud.tpus.requests)) == ([machine], 1)
+        rig.pulumi("preview", "--expect-no-changes", "-s", "kept")
+        rig.destroy("kept")
+        assert cloud.is_empty

@@ -60,10 +60,16 @@ def test_a_zone_may_end_in_several_letters():
         ("v4-33", "mean v4-32"),
         ("v5e", "mean v5litepod-8"),
         ("a10", "mean a100"),
-        ("tpu7x-8", "Cloud TPU API"),
+        ("tpu7x-12", "mean tpu7x-"),
         ("", ""),
     ],
 )
 def test_an_unlisted_accelerator_is_refused(name, hint):
     with pytest.raises(UsageError, match=hint or "not a known"):
         catalog.shape(name)
+
+
+@pytest.mark.parametrize(("name", "chips", "hosts"), [("tpu7x-8", 4, 1), ("tpu7x-16", 8, 2), ("tpu7x-128", 64, 16)])
+def test_a_tpu7x_chip_is_two_devices(name, chips, hosts):
+    shape = catalog.shape(name)
+    assert (shape.chips, shape.devices, shape.hosts) == (chips, 2 * chips, hosts)

@@ -115,3 +115,56 @@ def test_a_stack_name_too_long_for_gcp_is_refused():
 def test_any_config_is_accepted_or_refused_in_words(start, changes):
     with suppress(UsageError):
         assert parse(start | changes)
+
+
+@pytest.mark.parametrize("listed", ['["v6e-16","v5e-16"]', "V6E-16, v5e-16", ["v6e-16", "v5litepod-16"]])
+def test_each_accelerator_of_a_list_gets_the_zones_that_offer_it(listed):
+    config = parse({"accelerator": listed, "zones": ["us-east5-b", "us-west4-a"]})
+    zones = {each.accelerator: each.zones for each in config.variants}
+    assert list(zones) == ["v6e-16", "v5litepod-16"]
+    assert ("us-east5-b" in zones["v6e-16"], "us-west4-a" in zones["v6e-16"]) == (True, False)
+
+
+def test_slices_multiply_hosts_devices_and_price():
+    one, four = parse({"accelerator": "v6e-16"}), parse({"accelerator": "v6e-16", "slices": 4})
+    assert (four.hosts, four.shape.devices) == (4 * one.hosts, 64)
+    assert four.price().hourly == pytest.approx(4 * one.price().hourly)
+    assert parse({"accelerator": "local", "hosts": 3, "slices": 2}).hosts == 6
+
+
+def test_flex_start_waits_in_line_is_not_spot_and_is_asked_for_no_longer_than_needed():
+    config = parse({"accelerator": "v6e-8", "flexStart": True, "maxHours": 5})
+    assert (config.queued, config.spot, config.run_seconds) == (True, False, 5 * 3600)
+    assert parse({"accelerator": "l4", "flexStart": True, "maxHours": 500}).run_seconds == 7 * 24 * 3600
+
+
+LAB = {"accelerator": "v4-8", "existing": "lab", "zones": "us-central2-b"}
+
+
+def test_an_existing_machine_has_no_idle_limit_and_with_only_a_bucket_no_watcher():
+    assert (parse(LAB).idle_minutes, parse(LAB).watcher) == (None, True)
+    alone = parse(LAB | {"bucket": "gs://mine/"})
+    assert (alone.bucket, alone.base, alone.watcher) == ("mine", "", False)
+
+
+@pytest.mark.parametrize(
+    ("raw", "key"),
+    [
+        ({"accelerator": ["v6e-8", "l4"]}, "accelerator"),
+        ({"accelerator": "v3-8", "slices": 2}, "slices"),
+        ({"accelerator": "v6e-8", "slices": 64}, "slices"),
+        ({"accelerator": "l4", "slices": 2}, "slices"),
+        ({"accelerator": "v4-8", "api": "compute"}, "api"),
+        ({"accelerator": "tpu7x-8", "api": "tpu"}, "api"),
+        ({"accelerator": "v4-8", "flexStart": True}, "flexStart"),
+        ({"accelerator": "v6e-8", "flexStart": True, "spot": True}, "spot"),
+        ({"accelerator": "v6e-8", "bootDiskGb": 300}, "bootDiskGb"),
+        ({"accelerator": "v6e-8", "bucket": "mine"}, "bucket"),
+        ({"accelerator": "v4-8", "existing": "lab"}, "zones"),
+        (LAB | {"idleMinutes": 5}, "idleMinutes"),
+        (LAB | {"bucket": "mine", "watcher": True}, "watcher"),
+    ],
+)
+def test_ways_that_do_not_go_together_are_refused_by_key(raw, key):
+    with pytest.raises(UsageError, match=f"Config key {key}: "):
+        parse(raw)

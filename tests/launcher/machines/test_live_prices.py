@@ -18,7 +18,7 @@ def test_live_prices_pick_the_right_skus(cloud):
 
 
 def test_a_gpu_vm_costs_its_cards_cores_and_memory(cloud):
-    two = catalog.shape("a100x4").with_hosts(2)
+    two = catalog.shape("a100x4").times(2)
     assert listed_price(two, "us-central1-a", False).hourly == pytest.approx(2 * 14.694, abs=0.01)
 
 

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from launcher.cluster import MachineState as State
 from launcher.common.errors import LauncherError, NoCapacity, Unavailable, UsageError
 from launcher.machines import guests, machines_of
-from launcher.machines.tpu.machines import _hosts
+from launcher.machines.tpu import nodes
 from launcher.machines.tpu_api import NODE_STATES, REQUEST_STATES
 from tests.standins import web
 from tests.standins.fixtures import plant
@@ -79,7 +79,9 @@ def test_queued_states(cloud):
 
 def test_workers_with_several_networks_are_counted_once():
     node = Node(name="n", network_configs=[{}, {}], network_endpoints=[{"ip_address": f"10.0.0.{n}"} for n in range(4)])
-    assert [(host.address, host.port) for host in _hosts(Node.to_dict(node, preserving_proto_field_name=False))] == [
+    assert [
+        (host.address, host.port) for host in nodes.hosts(Node.to_dict(node, preserving_proto_field_name=False))
+    ] == [
         ("10.0.0.0", 22),
         ("10.0.0.2", 22),
     ]

@@ -205,3 +205,9 @@ def test_nothing_but_clean_exits_is_a_success(first, second, state):
 def test_a_cloud_outage_never_replaces_the_slice(after):
     assert isinstance(action(state=UNKNOWN, after=after), Wait)
     assert isinstance(action(cut_off(9999), cut_off(9999), state=UNKNOWN), Wait)
+
+
+def test_flex_start_time_that_is_up_is_no_crash_and_no_preemption():
+    assert action(exited(143, "expiry"), exited(1)).expired
+    expired = [started(), ended(Verdict.PREEMPTED, expired=True), event(events.Replacing, expired=True)]
+    assert History([event(events.Opened, spec=samples.spec()), *expired]).preemptions == 0

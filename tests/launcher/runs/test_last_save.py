@@ -10,9 +10,10 @@ from launcher.common.errors import Unavailable
 from launcher.history.status import Status
 from launcher.runs import last_save
 from launcher.stacks import latest_run, outage
+from tests.support import samples
 
 HOUR = 3600
-TPU, ATTEMPT = SimpleNamespace(kind="tpu"), SimpleNamespace(started=SimpleNamespace(hosts=1))
+TPU, ATTEMPT = samples.cluster(), SimpleNamespace(started=SimpleNamespace(hosts=1))
 
 
 class Time:

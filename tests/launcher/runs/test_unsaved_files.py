@@ -51,7 +51,7 @@ def test_up_refuses_only_to_delete_the_stopped_disks_that_hold_them(monkeypatch,
     monkeypatch.setattr(GpuMachines, "observe", lambda _: Observed(state=MachineState.STOPPED))
     monkeypatch.setattr(up.lifecycle, "current", lambda cluster: cluster)
     monkeypatch.setattr(up, "Updates", lambda *_: mock.Mock(preview=lambda: changes))
-    stack = mock.Mock(state=lambda: mock.Mock(cluster=cluster, interrupted=[]))
+    stack = mock.Mock(state=lambda: mock.Mock(cluster=cluster, interrupted=[], applied_config={"accelerator": "l4"}))
     stack.name = "lab"
     update = up.ComputeUpdate(stack, {"config": {"accelerator": {"gpu": "l4", "tpu": "v4-8"}[kind]}})
     with pytest.raises(LauncherError, match="--force on tpus up") if refused else nullcontext():
