@@ -8,6 +8,7 @@ from launcher.bucket import open_bucket
 from launcher.history import events
 from launcher.history.journal import Journal
 from launcher.host.limits import SAVE_MARGIN
+from launcher.runs.decide import Timeouts
 from tests.standins.cloud import Cloud
 from tests.support.capacity import BASE, WAYS, A, B, clean_up, new_stack
 from tests.support.jobs import TOTAL, Counter
@@ -137,7 +138,10 @@ def test_a_pod_heals_from_a_hardware_fault_and_is_made_anew_after_a_preemption(r
 @pytest.mark.parametrize("way", ["flex-node", "flex-gpus"])
 def test_a_job_saves_before_its_flex_start_time_is_up_and_goes_on_in_a_new_request(rig, cloud, way):
     new_stack(rig, way, **WAYS[way])
-    hosts, cloud.age = WAYS[way].get("hosts", 1), WEEK - 300 - 45
+    hosts, cloud.age = (
+        WAYS[way].get("hosts", 1),
+        WEEK - 300 - Timeouts().stale - 45,
+    )  # time enough to start a job on them
     job = leave(rig, way, hosts, "--max-preemptions", "0")
     cloud.age, first = 0, cloud.machines
     job.waits(2, hosts)

@@ -128,3 +128,26 @@ def test_keras_counts_on_through_its_epochs(bar):
     steps = Steps()
     steps.feed(f"Epoch 2/4\n{bar}".encode(), 1)
     assert [steps.latest[key] for key in ("step", "total", "loss", "speed")] == [13, 40, "nan", "5ms/step"]
+
+
+FORMS = (
+    "step {step}/{total} | loss {loss}",
+    "Step {step:,} of {total:,}: train_loss={loss}, val_loss=9.9",
+    '{{"global_step": {step}, "z_loss": 7, "loss": {loss}}}',
+    "\x1b[32miter {step}\x1b[0m: loss {loss}, time 12.5ms",
+    " 50%|#####     | {step}/{total} [00:01<00:01, 9.9it/s, loss={loss}]",
+)
+
+
+@given(
+    st.sampled_from(FORMS),
+    st.lists(st.tuples(st.integers(0, 10**9), st.floats(width=32)), min_size=1, max_size=5),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.integers(1, 80),
+)
+def test_steps_and_losses_are_read_as_printed_wherever_reads_end(form, printed, ending, size):
+    data = "".join(form.format(step=step, total=10**9, loss=loss) + ending for step, loss in printed).encode()
+    steps = Steps()
+    for start in range(0, len(data), size):
+        steps.feed(data[start : start + size], 0)
+    assert [point[1:] for point in steps.points] == [(step, repr(loss)) for step, loss in printed]

@@ -168,3 +168,29 @@ def test_an_existing_machine_has_no_idle_limit_and_with_only_a_bucket_no_watcher
 def test_ways_that_do_not_go_together_are_refused_by_key(raw, key):
     with pytest.raises(UsageError, match=f"Config key {key}: "):
         parse(raw)
+
+
+WAYS = {
+    "accelerator": ["v4-16", "v5e-8", "v6e-16", "tpu7x-8", "l4", "local", "v6e-8,tpu7x-16", "t4,l4", "[]"],
+    "slices": [1, 2, 256],
+    "hosts": [1, 2],
+    "api": ["tpu", "compute"],
+    "existing": ["lab"],
+    "bucket": ["mine"],
+    "disk": ["data"],
+    "zones": ["us-central1-b", "us-central1-a,us-central1-c", "us-east5-a", "mars-north1-a"],
+    "maxHours": [0.01, 500],
+    **{flag: [True, False] for flag in ("flexStart", "queued", "spot", "reserved", "watcher")},
+}
+
+
+@given(
+    st.sampled_from(WAYS["accelerator"]),
+    st.lists(st.sampled_from([(key, value) for key, values in WAYS.items() for value in values]), max_size=4),
+)
+def test_any_mix_of_ways_is_refused_in_words_or_can_be_priced_in_each_of_its_zones(accelerator, keys):
+    with suppress(UsageError):
+        for each in parse({"accelerator": accelerator, **dict(keys)}).variants:
+            assert each.hosts % each.slices == 0 and not (each.spot and (each.flex_start or each.reserved))
+            assert each.zones or each.kind == "local"
+            assert all((each.price(zone).for_budget or 0) >= 0 for zone in each.zones)

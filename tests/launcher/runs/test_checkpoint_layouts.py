@@ -9,6 +9,8 @@ import zipfile
 import numpy as np
 import pytest
 import safetensors.numpy
+from hypothesis import given
+from hypothesis import strategies as st
 
 from launcher.host.formats import is_whole
 from launcher.runs.checkpoints.layouts import File, find, unfinished_renames
@@ -138,3 +140,25 @@ def test_a_rename_to_a_name_with_no_step_is_found_too():
 
 def test_a_stray_file_in_the_checkpoint_folder_gives_no_step():
     assert chosen({"preds_50.npy": b"x"}) == ("preds_50.npy", None)
+
+
+NAMINGS = {  # a save's file, when it is whole, and when it is torn
+    "{step}/commit_success.txt": (b"", None),
+    "step_{step:08}/commit_success.txt": (b"", None),
+    "gpt2-124m/checkpoint-{step}/trainer_state.json": (b"{}", b"{"),
+    "ckpt_{step}.pt": (ZIP, TORN),
+    "model-v2-step{step}.ckpt": (ZIP, TORN),
+    "epoch=3-step={step}.ckpt": (ZIP, TORN),
+    "{step}.weights.h5": (hdf5(), hdf5()[:-1]),
+}
+
+
+@given(st.sampled_from(sorted(NAMINGS)), st.dictionaries(st.integers(0, 10**7), st.booleans(), max_size=6))
+def test_the_highest_whole_step_is_chosen_in_whatever_order_they_were_written(naming, are_whole):
+    contents = {"train.log": b"step 99999999"}
+    for step, is_whole_save in are_whole.items():
+        path, data = naming.format(step=step), NAMINGS[naming][not is_whole_save]
+        contents |= {f"{step_folder}/shard": b"x" for step_folder in path.rpartition("/")[:1] if step_folder}
+        contents |= {} if data is None else {path: data}
+    wanted = max((step for step, is_whole_save in are_whole.items() if is_whole_save), default=None)
+    assert (chosen(contents) or (None, None))[1] == wanted
