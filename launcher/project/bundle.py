@@ -13,6 +13,7 @@ from launcher.host.files import draft_of, read_json, write_json
 from launcher.host.layout import BUNDLE_MTIME, FORMAT, bundle_key
 from launcher.project.tree import Entry, Tree, cache_file, file_token
 
+SENT_UNASKED = 16_000  # bytes; below it, sending is as quick as asking whether the bucket has them
 PATCH_SHARE = 0.1  # of the tree's bytes or files; a larger change gets a new base
 
 
@@ -69,6 +70,6 @@ def _send(bucket: Bucket, entries: dict[str, Entry], header: bytes, beside: Path
             tokens = write_archive(file, entries)
         with draft.open("rb") as written:
             digest = hashlib.file_digest(written, "sha256").hexdigest()
-        if not bucket.reuse(bundle_key(digest)):
+        if draft.stat().st_size < SENT_UNASKED or not bucket.reuse(bundle_key(digest)):
             bucket.upload(bundle_key(digest), draft)
     return digest, tokens

@@ -35,6 +35,7 @@ def close(recorder: Recorder, tear_down: bool) -> None:
         handover.owe_down(driver, driver.queue.entries())
     unsaved = submission.last_end is not None and not submission.last_end.saved
     if unsaved or (release and tear_down and ours):
+        recorder.presence.enter(recorder.clock.now())
         try:
             problem, kept = _save(recorder) if unsaved else ("", False)
             if release and tear_down and ours and not kept:

@@ -27,13 +27,15 @@ class Recorder:
         self.driver, self.clock, self.timeouts = observer.driver, observer.clock, observer.timeouts
         self.told = History(journal.history.events)
         self.quiet = False
+        self.is_passive = False  # it only records verdicts, so no other watcher need keep out of its way
 
     @property
     def submission(self) -> Submission:
         return self.journal.history.submission
 
     def record(self, kind: Callable[..., events.Event], **fields: Any) -> None:
-        self.presence.enter(self.clock.now())
+        if not self.is_passive:
+            self.presence.enter(self.clock.now())
         if not self.journal.append(kind(at=self.clock.now(), by=self.presence.id, **fields)):
             raise Overtaken
         self.announce()

@@ -181,11 +181,12 @@ class Watcher:
                 if not passive:
                     self._show()
 
-        self.executor.quiet = quiet
+        self.executor.quiet, self.executor.is_passive = quiet, passive
         try:
             with self.clock.every(BEAT_EVERY, pulse):
                 yield
         finally:
+            self.executor.is_passive = False
             self.presence.leave()
 
     def _show(self) -> None:

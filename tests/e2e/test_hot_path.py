@@ -184,7 +184,7 @@ def test_a_remembered_address_never_takes_a_job_to_another_machine(pod, tmp_path
 @e2e
 def test_the_cloud_is_asked_little(tmp_path, tree):
     """The most requests to the bucket and to other APIs. This train also closes the run before."""
-    most = {"train": (29, 0), "status": (13, 3), "exec": (2, 0)}
+    most = {"train": (26, 0), "status": (13, 3), "exec": (2, 0)}
     with cloud_pod(tmp_path, 2, tree) as pod:
         pod.launch()
         spied = {"train": pod.relaunch(SPIED), "status": pod.tpus("status", before=SPIED)}
