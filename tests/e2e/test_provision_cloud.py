@@ -213,7 +213,7 @@ def test_vms_that_a_discard_left_stopped_are_started_unless_the_user_stopped_the
 
 def test_ctrl_c_while_queued_cancels_the_request(rig, cloud):
     stack = new_stack(rig, "queue", queued=True)
-    cloud.refuse(A)
+    cloud.refuse(A), cloud.refuse(B)
     waiting = rig.popen("tpus", "up", "-s", "queue")
     assert any("WAITING_FOR_RESOURCES" in line for line in waiting.stdout)
     waiting.send_signal(signal.SIGINT)

@@ -253,7 +253,8 @@ def test_the_cap_holds_from_before_the_first_request(rig, cloud):
     cloud.fire(time.time() + 3600)  # the node costs $10.80 an hour
     assert cloud.machines == []
     rig.tpus("down", "-s", "capped")
-    assert (cloud.is_empty, rig.json("runs", "capped")["state"]) == (True, "cancelled")
+    assert (cloud.scheduler.jobs, rig.json("runs", "capped")["state"]) == ({}, "cancelled")
+    wait_for(lambda: cloud.is_empty)  # a cloud watcher that the check started takes a moment to end
 
 
 def test_another_watcher_finishes_a_run_whose_train_was_killed_during_the_first_request(rig, cloud):
