@@ -141,7 +141,7 @@ class _Progress:
             if message.startswith(PROGRESS):
                 log.info("%s", message.removeprefix(PROGRESS))
         for step in (event.finished.step for event in events if event.finished):
-            if step.op in _PAST_TENSE and (step.type.startswith("gcp:")):
+            if step.op in _PAST_TENSE and step.type.startswith("gcp:"):
                 log.info("  %s %s", _PAST_TENSE[step.op], step.label)
         for step in (event.began.step for event in events if event.began):
             if step.op.startswith("create") and step.type.endswith(":V2Vm"):

@@ -74,7 +74,7 @@ def test_ctrl_c_tears_every_copy_down(rig):
 
 
 def test_the_budget_holds_a_copy_that_is_idle_after_the_launcher_died(rig):
-    rig.configure("local", hourlyRate=36)
+    rig.configure("local", hourlyRate=36, watcher=False)  # or that would go on with the next run
     running = rig.popen("tpus", *sweep("--max-cost", "10", "-p", "x=1,2"), "--", "bash trainer.sh '' {x}")
     wait_for(lambda: waiting(rig), 120)
     (worker,) = psutil.Process(running.pid).children()

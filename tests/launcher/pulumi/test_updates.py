@@ -37,7 +37,7 @@ from pulumi.dynamic import Resource, ResourceProvider
 from launcher.common.errors import UsageError
 class Provider(ResourceProvider):
     def create(self, props):
-        print("Waiting for a place", flush=True)
+        print("tpus: Waiting for a place", flush=True)
         raise UsageError("It is full.\\nTry later.")
 class Thing(Resource): pass
 Thing(Provider(), "thing", {})
