@@ -87,10 +87,8 @@ class ExistingMachine(CloudMachines):
         return seen
 
     def replace(self, guard: Guard, move: Move | None) -> Cluster:
-        cluster = self.cluster
-        raise NoCapacity(
-            f"{cluster.name} is {self.observe().detail}. It is not the stack's own, so the run waits for it."
-        )
+        name, detail = self.cluster.name, self.observe().detail
+        raise NoCapacity(f"Only its owner can bring {name} back, so the run waits. The cloud reports: {detail}.")
 
     def host_keys(self) -> list[str]:
         if self.is_node:

@@ -173,6 +173,7 @@ class Executor(Recorder):
         self._schedule_budget_release(any_may_win=True)
         try:
             doing = "Getting the machines" if self.submission.needs_first_machines else "Replacing the machines"
+            doing = f"Looking for {origin.name}" if origin.existing else doing
             with phase(doing), self.clock.every(BEAT_EVERY, self._while_replacing):
                 self.driver.replace(action.discard, move, self.check_turn)
         except LauncherError as error:

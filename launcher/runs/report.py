@@ -57,6 +57,7 @@ def _moments(history: History) -> list[Moment]:
 
 
 def _text(history: History, event: events.Event) -> str | None:
+    cluster = history.spec.cluster
     match event:
         case events.Opened(queued=True):
             return "Queued."
@@ -66,11 +67,15 @@ def _text(history: History, event: events.Event) -> str | None:
             return "Another watcher took over."
         case events.Provisioned() if not history.submission.is_from_queue:
             return "The machines are up."
+        case events.Replacing() if cluster.existing:
+            return None if history.submission.postponed else f"Waiting for {cluster.name}."
         case events.Replacing():
             return "Getting the machines." if history.submission.needs_first_machines else "Replacing the machines."
         case events.Replaced() if not (event.moved_from or event.now):
             text = "The machines are back" if history.submission.attempts else "The machines are up"
             return f"{text}, in {event.zone}." if event.zone else f"{text}."
+        case events.Closed(released=True) if cluster.existing:
+            return f"{cluster.name} was left running, for its owner."
         case events.Closed(released=True):
             return "The machines were released."
     message = announce.message(history)

@@ -183,6 +183,7 @@ def test_a_run_waits_for_an_existing_tpu_which_is_never_deleted(rig, cloud):
     job.waits(2, 1)
     assert ends_well(rig, job).preemptions == 1
     wait_for(lambda: not (cloud.scheduler.jobs or cloud.run.running))
+    assert "lab-machine was left running" in rig.tpus("runs", "lab").stdout
     assert rig.json("cost", "lab")["total_usd"] > 0
     rig.destroy("lab")
     assert (cloud.machines, machine.state) == ([machine], "READY")
