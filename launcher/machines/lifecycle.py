@@ -137,6 +137,7 @@ def stop_machines(cluster: Cluster) -> None:
 
 def discard_machines(cluster: Cluster) -> None:
     """Give up machines that are broken. Their hosts may have been silent for long, but they billed until now."""
+    update_ledger(cluster)
     machines_of(cluster).discard()
     if not traits_of(cluster).keeps_disk:
         with bookkeeping("record the end of billing"):

@@ -290,6 +290,7 @@ class Actor(Clock):
                 unused = world.machine.generation != world.job_generation
                 if not (world.machine.frozen or world.machine.broken or (unused and world.was_out("ssh", 600))):
                     world.faults.append("a healthy machine was deleted")
+                metering.catch_up(self.bucket, self.cluster, world.seen(), self.now())
                 world.remove(keep_disks=self.cluster.kind == "gpu")
                 world.stopped = False
                 if self.cluster.kind == "tpu":

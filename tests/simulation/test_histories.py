@@ -8,7 +8,7 @@ from tests.simulation.histories import play
 from tests.simulation.line import Line
 
 
-@pytest.mark.parametrize("seed", [*range(20), 33, 137, 281, 395, 718, 732, 749, 1290])
+@pytest.mark.parametrize("seed", [*range(20), 33, 137, 281, 395, 498, 718, 732, 749, 1290])
 def test_a_troubled_history_keeps_every_promise(seed):
     assert play(seed).faults == []
 
