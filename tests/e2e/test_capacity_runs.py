@@ -209,3 +209,14 @@ def test_a_bucket_and_an_existing_machine_need_no_base_and_the_limits_stop_only_
     assert "step 20/20" in rig.tpus("logs", name, "-s", name).stdout
     rig.destroy(name)
     assert (cloud.machines, cloud.meter.running, len(cloud.resources.history)) == ([machine], [machine.name], declared)
+
+
+def test_a_deadline_stops_the_job_on_an_existing_machine_and_leaves_that_running(rig, cloud):
+    new_stack(rig, "timed", accelerator="v6e-4", zones=[A], existing="lab-machine", maxHours=90 / 3600)
+    machine = lab_machine(cloud, "v6e-4", rig.stack(BASE).base().worker_account)
+    leave(rig, "timed", 1)
+    history = until(rig, "timed", lambda history: history.submission.closed)
+    assert (history.submission.finished.cause, rig.tpus("checkpoints", "latest", "timed").stdout) == ("deadline", "7\n")
+    wait_for(lambda: not (cloud.scheduler.jobs or cloud.run.running))
+    rig.destroy("timed")
+    assert (cloud.machines, machine.state) == ([machine], "READY")

@@ -50,5 +50,5 @@ def test_verify_reaches_every_slice_and_the_trainer_ends_with_an_unbroken_runs_b
     train = rig.popen("tpus", "train", "-s", "local", "--name", "broken", *trainer)
     wait_for(lambda: list(rig.bucket.glob("runs/broken/checkpoints/*/commit_success.txt")), 300)
     rig.tpus("preempt", "-s", "local", "--slice", "1")
-    status, output = finish(train, 600)
-    assert (status, "attempt 2" in output.lower(), result("broken")) == (0, True, result("unbroken"))
+    output = train.communicate(timeout=600)[0]
+    assert (train.returncode, "(attempt 2)" in output, result("broken")) == (0, True, result("unbroken"))
