@@ -18,6 +18,7 @@ from launcher.machines.found import Found
 from launcher.machines.race import PROVISIONING_TIME
 
 RUNNING = ("ACTIVE", "RUNNING", "STABLE")  # of a queued request, a VM and a group
+UNSEEN = -1.0  # in place of the time at which a request was filed
 
 
 class Canceller:
@@ -41,6 +42,11 @@ class Canceller:
             self.requests[request.path] = entry
             self._tell()
 
+    def add_unseen(self, *paths: str) -> None:
+        """Requests that may have been filed just before Google stopped answering."""
+        self.requests = dict.fromkeys(paths, (UNSEEN, False)) | self.requests
+        self._tell()
+
     def forget(self, *paths: str) -> None:
         if [self.requests.pop(path) for path in paths if path in self.requests]:
             self._tell()
@@ -59,11 +65,16 @@ class Canceller:
 
 
 def _cancel(path: str, created: float, has_lost: bool) -> None:
-    """Only that very request. One that runs already, and has not lost, may have a job on it."""
+    """Only that very request. One that runs already, and has not lost, may have a job on it.
+
+    Of those that were never seen, only a group that waits is cancelled, since all others expire by themselves.
+    """
     for _ in api.rounds(PROVISIONING_TIME, longest_pause=60):
         with suppress(LauncherError):
             request = inventory.look_up(path)
-            if request is None or request.created != created or (request.state in RUNNING and not has_lost):
+            if request is None or (request.state in RUNNING and not has_lost):
+                return
+            if request.created != created and (created, request.state) != (UNSEEN, "WAITING"):
                 return
             if inventory.ask_to_delete(request):
                 return

@@ -73,6 +73,7 @@ class DisposableMachines(CloudMachines):
                 in_parallel(lambda part: self.submit(part, request, metadata), lacking)
                 self._await_parts(canceller)
             except Unavailable:  # the canceller sees to those that wait, once Google answers again
+                canceller.add_unseen(*lacking)
                 raise
             except LauncherError:
                 with bookkeeping("cancel what still waits"):
@@ -148,7 +149,7 @@ class DisposableMachines(CloudMachines):
             try:
                 winner = Race(entrants, bucket, seconds, Guard(check, guard.announce)).run().cluster
             except Unavailable:
-                canceller.forget(*parts if guard.tries_again else ())
+                (canceller.forget if guard.tries_again else canceller.add_unseen)(*parts)
                 raise
             canceller.forget(*_disposable(winner).parts())
         return winner
