@@ -162,8 +162,10 @@ class GcsBucket(Bucket):
                 raise FileNotFoundError(f"{self.locate(key)} does not exist") from error
 
     def together(self, *calls: Callable[[], Any]) -> list[Any]:
-        with ThreadPoolExecutor(CONNECTIONS) as pool:
-            return list(pool.map(operator.call, calls))
+        """The first call is made in the caller's thread, where Ctrl-C can end it."""
+        with ThreadPoolExecutor(CONNECTIONS - 1) as pool:
+            others = pool.map(operator.call, calls[1:])
+            return [*map(operator.call, calls[:1]), *others]
 
     def load_all[T](self, items: Sequence[Item], kind: type[T]) -> list[T]:
         found = {item: self._copy_of(item) for item in items}

@@ -207,6 +207,7 @@ class Summary(Record, frozen=True, kw_only=True):
 
 class Claim(Record, frozen=True, kw_only=True):
     run: str
+    opened: int = 0  # the number of its Opened event, so that a run that is resumed claims the stack anew
 
 
 class Cancel(Record, frozen=True, kw_only=True):

@@ -1,10 +1,17 @@
 """A run's events in the bucket. Each is created only if absent, so of two writers one loses before it acts."""
 
+import math
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from itertools import count, takewhile
+from typing import NamedTuple
 
 from launcher.bucket.base import Bucket
+from launcher.common import clock
 from launcher.common.errors import Unavailable, UsageError, suggestion
+from launcher.common.meanwhile import meanwhile
 from launcher.common.naming import check_name
 from launcher.common.records import decode, encode
 from launcher.history.events import Claim, Closed, Event, Opened, Summary, Watching
@@ -12,12 +19,20 @@ from launcher.history.state import History
 from launcher.host.layout import RunKeys, StackKeys
 
 KEPT_CLAIMS = 500  # so that listing them takes one request
+JUST_NOW = 2.0  # seconds for which a command goes by what it has read, as it does anyway while it waits for SSH
 
 
 class Journal:
     def __init__(self, bucket: Bucket, run: str) -> None:
         self.bucket, self.run, self.keys = bucket, check_name(run), RunKeys(run)
         self.history = History()
+        self.read_at = -math.inf  # when the history was last known to be whole
+        self.overlaps = False  # see `alongside`; whoever sets it calls `flush` in the end
+        self._writes: list[Future[None]] = []
+
+    @property
+    def is_just_read(self) -> bool:
+        return clock.steady() - self.read_at < JUST_NOW
 
     @property
     def next_number(self) -> int:
@@ -25,6 +40,7 @@ class Journal:
 
     def refresh(self) -> History:
         """Read the events that are new. It costs one request when there are none."""
+        self.read_at = clock.steady()
         if not self.history.events:
             self.history = History(self._listed_events())
             return self.history
@@ -40,14 +56,31 @@ class Journal:
 
     def append(self, event: Event) -> bool:
         """False if someone else wrote the next event first; the history then holds theirs."""
+        self.flush()
         if not self.bucket.create(self.keys.event(self.next_number), encode(event)):
             self.refresh()
             return False
         self.history.add(event)
+        self.read_at = clock.steady()
         if isinstance(event, Opened | Watching | Closed):  # a takeover makes up for a summary that was not written
-            with suppress(Unavailable, OSError):
-                self.bucket.write(self.keys.summary, encode(Summary(events=tuple(self.history.events))))
+            self.alongside(partial(self._summarise, Summary(events=tuple(self.history.events))))
         return True
+
+    def _summarise(self, summary: Summary) -> None:
+        with suppress(Unavailable, OSError):
+            self.bucket.write(self.keys.summary, encode(summary))
+
+    def alongside(self, write: Callable[[], None]) -> None:
+        """Make a write that belongs to the latest event. With `overlaps`, only the next event waits for it."""
+        if self.overlaps:
+            self._writes.append(meanwhile(write))
+        else:
+            write()
+
+    def flush(self) -> None:
+        """Wait for those writes, and raise what they raised."""
+        while self._writes:
+            self._writes.pop().result()
 
 
 def open_journal(bucket: Bucket, run: str) -> Journal:
@@ -78,46 +111,65 @@ def histories(bucket: Bucket) -> list[History]:
     return sorted(found, key=lambda history: history.submission.opened.at)
 
 
-def _last_claim(bucket: Bucket, owner: str) -> tuple[int, str | None]:
+def _last_claim(bucket: Bucket, owner: str) -> tuple[int, Claim | None]:
     prefix = StackKeys(owner).claims
     items = bucket.items(prefix)
     claims = bucket.load_all(items[-1:], Claim)
-    return int(items[-1].key[len(prefix) :]) if items else 0, claims[0].run if claims else None
+    return int(items[-1].key[len(prefix) :]) if items else 0, claims[0] if claims else None
 
 
 def latest_run(bucket: Bucket, owner: str) -> str | None:
     """The last run to have been given the stack."""
-    return _last_claim(bucket, owner)[1]
+    _, last = _last_claim(bucket, owner)
+    return last.run if last else None
 
 
-def _if_holds(bucket: Bucket, run: str | None, owner: str) -> Journal | None:
-    if run is None or not (journal := Journal(bucket, run)).refresh().events:
-        return None
-    submission = journal.history.submission
-    return journal if submission.spec.cluster.owner == owner and not (submission.closed or submission.queued) else None
+def _holds(history: History, owner: str) -> bool:
+    if not history.events:
+        return False
+    submission = history.submission
+    return submission.spec.cluster.owner == owner and not (submission.closed or submission.queued)
+
+
+class Occupancy(NamedTuple):
+    claims: int  # how many there have been
+    holder: Journal | None  # of the run that has the stack, if it has not closed
+
+
+def occupancy(bucket: Bucket, owner: str, likely: str | None = None) -> Occupancy:
+    """Naming the `likely` last run saves a round trip."""
+    journal, read_claims = Journal(bucket, likely) if likely else None, partial(_last_claim, bucket, owner)
+    number, last = bucket.together(read_claims, journal.refresh)[0] if journal else read_claims()
+    if last is None:
+        return Occupancy(number, None)
+    if not (journal and journal.run == last.run and last.opened < journal.next_number):
+        journal = Journal(bucket, last.run)
+        journal.refresh()
+    return Occupancy(number, journal if _holds(journal.history, owner) else None)
 
 
 def holding(bucket: Bucket, owner: str) -> Journal | None:
-    """The journal of the run that has the stack, if it has not closed."""
-    return _if_holds(bucket, latest_run(bucket, owner), owner)
+    return occupancy(bucket, owner).holder
 
 
 def holder(bucket: Bucket, owner: str) -> str | None:
-    """That run's name."""
+    """The name of the run that has the stack."""
     journal = holding(bucket, owner)
     return journal.run if journal else None
 
 
-def claim(bucket: Bucket, owner: str, run: str) -> str | None:
-    """Give the stack to `run`, or return the run that has it. Claims are numbered, so of two launchers one loses."""
-    prefix = StackKeys(owner).claims
-    while True:
-        number, other = _last_claim(bucket, owner)
-        if other == run:
+def claim(bucket: Bucket, owner: str, run: str, opened: int = 0, free_after: int | None = None) -> str | None:
+    """Give the stack to `run`, or return the run that has it. Claims are numbered, so of two launchers one loses.
+
+    `free_after` is the number of a claim whose run the caller has seen closed. The next number is then tried unasked.
+    """
+    prefix, ours, number = StackKeys(owner).claims, Claim(run=run, opened=opened), free_after
+    while number is None or not bucket.create(f"{prefix}{number + 1:09}", encode(ours)):
+        number, last = _last_claim(bucket, owner)
+        if last == ours:
             return None
-        if _if_holds(bucket, other, owner):
-            return other
-        if bucket.create(f"{prefix}{number + 1:09}", encode(Claim(run=run))):
-            if number > KEPT_CLAIMS:
-                bucket.delete(f"{prefix}{number - KEPT_CLAIMS:09}")
-            return None
+        if last and last.run != run and _holds(Journal(bucket, last.run).refresh(), owner):
+            return last.run
+    if number > KEPT_CLAIMS:
+        bucket.delete(f"{prefix}{number - KEPT_CLAIMS:09}")
+    return None

@@ -19,7 +19,8 @@ class Presence:
 
     def __init__(self, bucket: Bucket, folder: str, id: str = "") -> None:
         self.bucket, self.folder, self.id = bucket, folder, id or os.urandom(6).hex()
-        self.lock: int | None = None  # held while it is present; lets this computer see its death at once
+        # Held while it is present. Its file stays, so this computer knows without a request that it has left or died.
+        self.lock: int | None = None
 
     def _beat(self, now: float) -> None:
         self.bucket.write(self.folder + self.id, encode(Beat(at=now, computer=os.uname().nodename)))
@@ -42,7 +43,6 @@ class Presence:
     def erase(self) -> None:
         with suppress(Unavailable, OSError):
             self.bucket.delete(self.folder + self.id)
-            cache("watchers", self.id).unlink(missing_ok=True)
 
     def rival(self, watcher: str, now: float) -> Beat | None:
         """The sign of life of `watcher`, if that is another watcher and it is alive."""

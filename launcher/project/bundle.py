@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,18 +24,28 @@ def upload(bucket: Bucket, tree: Tree) -> Bundle:
     known: dict[str, Any] | None = None
     with suppress(ValueError):
         known = read_json(record_file)
-    if known and bucket.reuse(bundle_key(known["base"])):
-        changed = {path: entry for path, entry in tree.entries.items() if known["tokens"].get(path) != entry.token}
-        removed = [path for path in known["tokens"] if path in changed or path not in tree.entries]
-        if not (changed or removed):
-            return Bundle(base=known["base"])
-        small = sum(entry.size for entry in changed.values()) <= max(PATCH_SHARE * tree.size, 1e5)
-        if small and len(changed) <= max(PATCH_SHARE * len(tree.entries), 50):
-            header = json.dumps({"format": FORMAT, "remove": sorted(removed, reverse=True)}).encode() + b"\n"
-            return Bundle(base=known["base"], patch=_send(bucket, changed, header, record_file)[0])
+    if known:
+        patched, has_base = bucket.together(
+            partial(_patched, bucket, tree, known, record_file), partial(bucket.reuse, bundle_key(known["base"]))
+        )
+        if patched and has_base:
+            return patched
     base, tokens = _send(bucket, tree.entries, b"", record_file)
     write_json(record_file, {"base": base, "tokens": tokens})
     return Bundle(base=base)
+
+
+def _patched(bucket: Bucket, tree: Tree, known: dict[str, Any], record_file: Path) -> Bundle | None:
+    """The `known` base, with a patch that makes it the tree. None if too much has changed."""
+    changed = {path: entry for path, entry in tree.entries.items() if known["tokens"].get(path) != entry.token}
+    removed = [path for path in known["tokens"] if path in changed or path not in tree.entries]
+    if not (changed or removed):
+        return Bundle(base=known["base"])
+    small = sum(entry.size for entry in changed.values()) <= max(PATCH_SHARE * tree.size, 1e5)
+    if not small or len(changed) > max(PATCH_SHARE * len(tree.entries), 50):
+        return None
+    header = json.dumps({"format": FORMAT, "remove": sorted(removed, reverse=True)}).encode() + b"\n"
+    return Bundle(base=known["base"], patch=_send(bucket, changed, header, record_file)[0])
 
 
 def write_archive(file: BinaryIO, entries: dict[str, Entry]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The last steps of a run that has its verdict: saving its files, and releasing the machines or passing them on."""
 
 from contextlib import suppress
+from functools import partial
 
 from launcher.cluster import MachineState
 from launcher.common.errors import (
@@ -12,6 +13,8 @@ from launcher.common.errors import (
 from launcher.history import events
 from launcher.history.events import Verdict
 from launcher.history.journal import holder
+from launcher.history.queue import RunQueue
+from launcher.history.state import Submission
 from launcher.host.layout import LeaseKeys
 from launcher.runs import decide, handover
 from launcher.runs.recorder import Recorder
@@ -65,8 +68,12 @@ def close(recorder: Recorder, tear_down: bool) -> None:
                 driver.park()
     recorder.record(events.Closed, released=release and ours and not (kept or handed_over), problem=problem)
     if submission.opened.entry and not submission.spec.sweep:
-        with suppress(Unavailable):  # the cloud watcher then does it
-            driver.queue.remove(submission.opened.entry, may_notify=bool(submission.spec.notify))
+        recorder.journal.alongside(partial(_remove_entry, driver.queue, submission))
+
+
+def _remove_entry(queue: RunQueue, submission: Submission) -> None:
+    with suppress(Unavailable):  # the cloud watcher then does it
+        queue.remove(submission.opened.entry, may_notify=bool(submission.spec.notify))
 
 
 def _save(recorder: Recorder) -> tuple[str, bool]:

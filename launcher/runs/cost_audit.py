@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from typing import Self
 
 from msgspec.structs import replace
@@ -147,8 +149,10 @@ class RunLedger:
     @classmethod
     def read(cls, bucket: Bucket, history: History) -> Self:
         used = {(submission.spec.cluster.stack, submission.spec.cluster.lease.id) for submission in history.submissions}
-        leases = by_lease(entry for stack, lease in used for entry in ledger.read(bucket, stack, lease))
-        return cls(history, leases, curves(bucket, [history], every=True)[history.spec.id])
+        found, *entries = bucket.together(
+            partial(curves, bucket, [history], every=True), *(partial(ledger.read, bucket, *each) for each in used)
+        )
+        return cls(history, by_lease(chain(*entries)), found[history.spec.id])
 
     @classmethod
     def audited(cls, project: Project, bucket: Bucket, history: History) -> Self:

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -36,6 +37,8 @@ from launcher.runs.symptoms import lost_files
 
 
 class Executor(Recorder):
+    free_after: int | None = None  # for the first claim on the stack: see `claim`
+
     def perform(self, action: Action) -> None:
         match action:
             case actions.Stop(cause, grace, detail):
@@ -72,7 +75,8 @@ class Executor(Recorder):
             repair(self.bucket, self.journal.run, attempt.number, hosts, attempt.started.at, now)
         reporter, culprit = progress_host(hosts), end.culprit
         alive = [now - host.age(host.status.ended or host.status.beat) for host in hosts if host.status]
-        self.record(
+        record = partial(
+            self.record,
             events.Ended,
             verdict=end.verdict,
             detail=end.detail,
@@ -88,6 +92,12 @@ class Executor(Recorder):
             expired=end.expired,
             lost=lost_files(hosts),
         )
+        if end.verdict != Verdict.SUCCEEDED:
+            return record()
+        # The run is over too, and the user may be waiting to start the next, so these two requests go at once.
+        _, is_to_destroy = self.bucket.together(record, partial(handover.is_to_destroy, self.driver, self.submission))
+        if finish := decide.concluded(self.submission):
+            self._finish(finish, is_to_destroy)
 
     def _schedule_budget_release(self, any_may_win: bool = False) -> float | None:
         """Until it is known which candidate gives the machines, the dearest one counts."""
@@ -110,8 +120,8 @@ class Executor(Recorder):
 
     def _claim_stack(self) -> bool:
         """False if another run has the stack. That ends this one, or sends it back to the queue."""
-        cluster = self.driver.cluster
-        other = claim(self.bucket, cluster.owner, self.journal.run)
+        cluster, free_after, self.free_after = self.driver.cluster, self.free_after, None
+        other = claim(self.bucket, cluster.owner, self.journal.run, self.submission.spec_event, free_after)
         if other and self.submission.is_from_queue and not self.submission.attempts:
             self._open_again(self.submission.spec, queued=True)
         elif other:
@@ -180,6 +190,7 @@ class Executor(Recorder):
             if not (is_permanent(error) or isinstance(error, Released)):
                 self.postpone(error)
                 return
+            self.observer.poll(self.submission)
             after = decide.decide(
                 self.submission, self.observer.observe(self.submission, fresh=True), self.timeouts, self.clock.now()
             )
@@ -211,13 +222,17 @@ class Executor(Recorder):
                 self.driver.save_cut_off(run)
             except LauncherError as error:
                 return self._abort(error)
-        is_ours, resume = self.bucket.together(  # a first attempt may resume too, from a checkpoint that was uploaded
-            self._claim_stack, lambda: finding.resume_point(self.bucket, self.submission.spec, before)
+        spec = self.submission.spec
+        is_ours, resume, has_budget = self.bucket.together(
+            self._claim_stack,
+            lambda: finding.resume_point(self.bucket, spec, before),  # a first attempt may have an uploaded checkpoint
+            lambda: spec.budget or self.bucket.exists(LeaseKeys(lease.id).order("budget")),  # or an earlier run's
         )
         if not is_ours:
             return None
         shared = resume and resume.root == finding.CHECKPOINTS
-        timing = {"resume_step": resume.step if shared else None, "budget_stop": self._schedule_budget_release()}
+        budget_stop = self._schedule_budget_release() if has_budget else None
+        timing = {"resume_step": resume.step if shared else None, "budget_stop": budget_stop}
         launch = {"run": run, "attempt": attempt, "opened": self.submission.spec_event, "nonce": nonce}
         launch |= {"commit": self.journal.next_number}
         launch |= {"deadline_stop": lease.deadline and save_before(lease.opened, lease.deadline)}
@@ -226,7 +241,6 @@ class Executor(Recorder):
         launch |= {"resume": resume and {"root": resume.root, "name": pack(resume.name), "step": resume.step}}
         try:
             try:
-                spec = self.submission.spec
                 if not self.submission.attempts:
                     spec = self.driver.complete(spec, before.spec if before else None)
                 pinned = {"lock": spec.lock, "secrets": spec.secrets}
@@ -247,15 +261,16 @@ class Executor(Recorder):
         never_reached = not self.driver.has_reached_hosts
         self.record(events.Aborted, reason=str(error), refused=refused, broken=broken, never_reached=never_reached)
 
-    def _finish(self, finish: FinishRun) -> None:
+    def _finish(self, finish: FinishRun, is_to_destroy: bool | None = None) -> None:
+        """`is_to_destroy` is looked up unless the caller has done so."""
         spec, end, detail = self.submission.spec, self.submission.last_end, finish.detail
         if finish.lacks_machines and self.submission.needs_first_machines and spec.sweep and self._leave_sweep(detail):
             return
         if end and end.lost and end.saved:  # else the hosts are still there, and get another chance
             detail = f"{detail.rstrip('.')}. Not saved: {end.lost}".removeprefix(". ")
-        release = not finish.keep_machines and (
-            finish.cause == "budget" or handover.is_to_destroy(self.driver, self.submission)
-        )
+        if is_to_destroy is None and not (finish.keep_machines or finish.cause == "budget"):
+            is_to_destroy = handover.is_to_destroy(self.driver, self.submission)
+        release = not finish.keep_machines and bool(finish.cause == "budget" or is_to_destroy)
         told = {"verdict": finish.verdict, "detail": detail, "code": finish.code, "cause": finish.cause}
         self.record(events.Finished, **told, release=release)
 

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 
 from launcher.common import clock
 from launcher.common.errors import Unavailable
@@ -14,7 +15,7 @@ from launcher.runs import host_health
 from launcher.runs.cost_audit import RunLedger
 from launcher.runs.host_health import HostHealth
 from launcher.runs.session import Session
-from launcher.runs.status import run_status
+from launcher.runs.status import settled_status, watch_of
 
 NOBODY_WATCHES = "Nobody is watching, so the run is not recovered."
 UNWATCHED = 120.0  # seconds since a watcher's last sign of life
@@ -38,7 +39,11 @@ class Health(Value, frozen=True, kw_only=True):
 
 def health(session: Session, earlier: Health | None = None, elapsed: float = 0) -> Health:
     """One look, which asks each host once. `earlier` is a look from `elapsed` seconds ago."""
-    status = run_status(session)
+    bucket = session.bucket
+    watch, run_ledger = session.settle_while(
+        lambda history: bucket.together(partial(watch_of, bucket, history), partial(RunLedger.read, bucket, history))
+    )
+    status = settled_status(session, watch)
     history, observer = session.history, session.watcher.observer
     live = history.submission.live
     hosts = observer.hosts if live and observer.attempt == live.number else session.host_views()
@@ -54,7 +59,6 @@ def health(session: Session, earlier: Health | None = None, elapsed: float = 0) 
         and clock.now() - (status.last_watched or 0) > UNWATCHED
     ):
         problems.append(f"{NOBODY_WATCHES} {advice}")
-    run_ledger = RunLedger.read(session.bucket, history)
     eta = host_health.eta(hosts) if status.state == "running" else None
     hourly = session.driver.cluster.price.hourly
     return Health(

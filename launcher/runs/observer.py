@@ -124,20 +124,28 @@ class Observer:
         self.spent = 0.0
         self.hosts: tuple[HostView, ...] = ()
         self.attempt = 0  # that `hosts` belong to
-        self.last: Observation | None = None
+        self.is_well = False  # the job runs on every host, and has not been told to stop
         self.is_fresh = False
 
-    def observe(self, submission: Submission, fresh: bool = False) -> Observation:
-        driver, attempt, spec = self.driver, submission.live, submission.spec
-        hosts: tuple[HostView, ...] = ()
+    def poll(self, submission: Submission) -> None:
+        """Ask the hosts."""
+        attempt, hosts = submission.live, tuple[HostView, ...]()
         if attempt:
-            answers = driver.poll(spec.run, attempt.number)
-            hosts = view_hosts(driver.bucket, attempt, answers, self.clock.now())
-        self.hosts, self.attempt, self.is_fresh = hosts, attempt.number if attempt else 0, True
+            answers = self.driver.poll(submission.spec.run, attempt.number)
+            hosts = view_hosts(self.driver.bucket, attempt, answers, self.clock.now())
+        self.hosts, self.attempt = hosts, attempt.number if attempt else 0
+        self.is_well = bool(attempt and not attempt.stopping) and all(
+            h.reachable and h.status and h.status.state == "running" and not h.status.cause for h in hosts
+        )
+
+    def observe(self, submission: Submission, fresh: bool = False) -> Observation:
+        """The hosts' answers to the last `poll`, with what the cloud and the bucket say after it."""
+        driver, attempt, spec, hosts = self.driver, submission.live, submission.spec, self.hosts
+        self.is_fresh = True
         if succeeded(hosts):
             return Observation(lease=driver.cluster.lease, machines=self.machines, hosts=hosts)
-        well = attempt and all(h.reachable and h.status and h.status.state == "running" for h in hosts)
-        self.is_fresh = fresh or self.clock.now() - self.asked_at >= self.timeouts.ask_cloud / (1 if well else 8)
+        every = self.timeouts.ask_cloud / (1 if self.is_well else 8)
+        self.is_fresh = fresh or self.clock.now() - self.asked_at >= every
         if self.is_fresh:
             self._ask_cloud(submission, hosts)
         age = None
@@ -145,7 +153,7 @@ class Observer:
         if attempt and terminated:
             written = finding.last_write(driver.bucket, spec.run)
             age = self.clock.now() - written if written and written > attempt.started.at else None
-        self.last = Observation(
+        return Observation(
             lease=driver.cluster.lease,
             machines=self.machines,
             hosts=hosts,
@@ -154,7 +162,6 @@ class Observer:
             spent=self.spent,
             checkpoint_age=age,
         )
-        return self.last
 
     def place(self, history: History, passive: bool) -> Place:
         """Where a queued run stands. A `passive` watcher gives no run its turn, and so need not look for it."""

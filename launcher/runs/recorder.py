@@ -34,9 +34,17 @@ class Recorder:
         return self.journal.history.submission
 
     def record(self, kind: Callable[..., events.Event], **fields: Any) -> None:
-        if not self.is_passive:
+        def append() -> bool:
+            return self.journal.append(kind(at=self.clock.now(), by=self.presence.id, **fields))
+
+        if self.is_passive:
+            is_ours = append()
+        elif self.journal.history.events:
             self.presence.enter(self.clock.now())
-        if not self.journal.append(kind(at=self.clock.now(), by=self.presence.id, **fields)):
+            is_ours = append()
+        else:  # no other watcher knows of the run yet, so none will miss our beat
+            _, is_ours = self.bucket.together(lambda: self.presence.enter(self.clock.now()), append)
+        if not is_ours:
             raise Overtaken
         self.announce()
         if (message := announce.message(self.journal.history)) and message.title:

@@ -1,5 +1,6 @@
 """Finding a run, and bringing its record up to date."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Self
@@ -8,6 +9,7 @@ from launcher.bucket import open_bucket
 from launcher.bucket.base import Bucket
 from launcher.cluster import Cluster
 from launcher.common.errors import LauncherError, StackNotUp, Unavailable, UsageError, bookkeeping, suggestion
+from launcher.common.meanwhile import meanwhile
 from launcher.common.progress import phase
 from launcher.history.journal import Journal, histories, holder, latest_run, open_journal, run_names
 from launcher.history.queue import RunQueue
@@ -50,6 +52,13 @@ class Session:
         if not self.history.submission.closed:
             self.watcher.catch_up(timeout, passive=True)
         return self.history
+
+    def settle_while[T](self, read: Callable[[History], T]) -> T:
+        """Settle the run, and meanwhile `read` more about it. It is read again if settling made a change."""
+        before, asked_at = History(self.history.events), self.watcher.observer.asked_at
+        early = meanwhile(partial(read, before))
+        is_same = self.settle().events == before.events and self.watcher.observer.asked_at == asked_at
+        return early.result() if is_same else read(self.history)
 
     def host_views(self) -> tuple[HostView, ...]:
         """Each host's part in the latest attempt, as of now. For one that has ended, the bucket alone is asked."""
@@ -101,6 +110,14 @@ def find_run(project: Project, stack_name: str | None = None, run: str | None = 
             return Session(project, journal)
     hint = suggestion(run, [name for bucket in buckets for name in run_names(bucket)])
     raise UsageError(f"There is no run {run}.{hint} List runs with: tpus runs")
+
+
+def start_finding_latest_run(stack: PulumiStack) -> Callable[[Bucket, str], str | None]:
+    """A `latest_run` that is asked in advance, where the stack was last seen, while the caller reads the stack."""
+    if not (url := stack.known_bucket_url()):
+        return latest_run
+    early = meanwhile(partial(latest_run, *(guess := (open_bucket(url), stack.owner))))
+    return lambda bucket, owner: early.result() if (bucket, owner) == guess else latest_run(bucket, owner)
 
 
 def _default_run(stack: PulumiStack, bucket: Bucket) -> Journal:

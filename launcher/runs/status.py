@@ -1,6 +1,7 @@
 """What a run is doing now, for `status` and `health`."""
 
 from contextlib import suppress
+from functools import partial
 
 from launcher.bucket.base import Bucket
 from launcher.common import clock
@@ -51,16 +52,21 @@ def watcher_of(submission: Submission) -> str:
 
 
 def watch_of(bucket: Bucket, history: History) -> Watch:
-    submission, beat = history.submission, bucket.load(RunKeys(history.spec.run).watched, Beat)
-    is_alive, problem = beat is not None and clock.now() - beat.at < EXPIRY, ""
-    if (watcher := watcher_of(submission)) and not (
-        submission.closed or (is_alive and beat and beat.computer == watcher)
-    ):
-        with suppress(Unavailable):
-            report = RunQueue.of(bucket.url, submission.spec.cluster.owner).report(submission.opened.entry)
-            problem = report.problem if report else ""
+    submission, watcher = history.submission, watcher_of(history.submission)
+
+    def reported_problem() -> str:
+        if watcher and not submission.closed:
+            with suppress(Unavailable):
+                report = RunQueue.of(bucket.url, submission.spec.cluster.owner).report(submission.opened.entry)
+                return report.problem if report else ""
+        return ""
+
+    beat, problem = bucket.together(partial(bucket.load, RunKeys(history.spec.run).watched, Beat), reported_problem)
     at, by = (beat.at, beat.computer) if beat else (None, None)
-    return Watch(at=at, by=by, is_alive=is_alive, watcher=watcher, problem=problem)
+    is_alive = at is not None and clock.now() - at < EXPIRY
+    return Watch(
+        at=at, by=by, is_alive=is_alive, watcher=watcher, problem="" if is_alive and by == watcher else problem
+    )
 
 
 def watcher_log(session: Session) -> str:
@@ -72,11 +78,15 @@ def watcher_log(session: Session) -> str:
 
 
 def run_status(session: Session) -> RunStatus:
-    history = session.settle()
-    submission, seen = history.submission, session.watcher.observer.last
+    return settled_status(session, session.settle_while(partial(watch_of, session.bucket)))
+
+
+def settled_status(session: Session, watch: Watch) -> RunStatus:
+    history, seen = session.history, session.watcher.observer
+    submission = history.submission
     state, detail = history.state, submission.finished.detail if submission.finished else ""
     progress, age = submission.last_end.progress if submission.last_end else None, None
-    if submission.live and seen:
+    if submission.live and submission.live.number == seen.attempt:
         if (reporter := progress_host(seen.hosts)) and reporter.status and (progress := reporter.status.progress):
             age = reporter.age(progress.at)
         if any(host.status and host.status.cause == "stalled" for host in seen.hosts):
@@ -89,7 +99,6 @@ def run_status(session: Session) -> RunStatus:
         detail = submission.postponed[-1].reason
     elif state == "recovering" and submission.last_end and submission.last_end.verdict == Verdict.STALLED:
         state, detail = "stalled", submission.last_end.detail
-    watch = watch_of(session.bucket, history)
     return RunStatus(
         name=session.name,
         state=state,

@@ -96,20 +96,23 @@ class Watcher:
                 if wait is None or not self._pause(passive, give_up) or done():
                     return self.submission.closed is not None
 
-    def catch_up(self, timeout: float = math.inf, passive: bool = False) -> bool:
-        """Do what is due, and wait only for a verdict that is moments away. True if the run has closed."""
-        give_up = self.clock.now() + timeout
+    def catch_up(
+        self, timeout: float = math.inf, passive: bool = False, done: Callable[[], bool] = lambda: False
+    ) -> bool:
+        """Do what is due, and wait only for a verdict that is moments away. True once the run is closed or `done`."""
+        give_up, is_current = self.clock.now() + timeout, passive and self.journal.is_just_read
         with self._present(passive, quiet=passive):
-            while wait := self._turn(passive, lambda: False):
+            while wait := self._turn(passive, done, is_current):
                 self._warn(wait, passive)
                 if not (wait.settling and self._pause(passive, give_up)):
                     return False
+                is_current = False
         return True
 
-    def _turn(self, passive: bool, done: Callable[[], bool]) -> Wait | None:
+    def _turn(self, passive: bool, done: Callable[[], bool], is_current: bool = False) -> Wait | None:
         """Act until only waiting is left. None once the run has closed, or is `done`."""
         action, self.planned = self.planned, None
-        if action is None:
+        if action is None and not is_current:
             self.journal.refresh()
             self.executor.announce()
         while not (self.submission.closed or done()):
@@ -150,6 +153,9 @@ class Watcher:
             return decide.in_queue(self.observer.place(self.journal.history, passive))
         if not submission.live and (finish := decide.concluded(submission)):
             return finish
+        self.observer.poll(submission)
+        if self.executor.quiet and self.observer.is_well:  # it is after a verdict alone, and there is none
+            return Wait()
         action = decide.decide(submission, self.observer.observe(submission), self.timeouts, self.clock.now())
         if isinstance(action, Wait) or self.observer.is_fresh:
             return action

@@ -1,13 +1,14 @@
 """Whether a stack's limits are being carried out. The cloud does that with nobody watching, so it fails in silence."""
 
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from launcher.bucket import open_bucket
 from launcher.bucket.base import Bucket
 from launcher.cluster import Cluster, MachineState, Observed
 from launcher.common import clock
 from launcher.common.errors import LauncherError
+from launcher.common.meanwhile import meanwhile
 from launcher.common.phrases import named_hosts
 from launcher.common.records import Value
 from launcher.common.units import duration
@@ -35,11 +36,11 @@ class GuardReport(Value, frozen=True, kw_only=True):
 
 def check_limits(cluster: Cluster) -> Callable[[Observed], LimitsStatus]:
     """Start asking in the background. The result waits for the answers, which matter only while machines bill."""
-    pool = ThreadPoolExecutor()
-    answers = [pool.submit(_from_bucket, open_bucket(cluster.store), cluster)]
     machines = machines_of(cluster)
-    answers.append(pool.submit(lambda: [_not_carried_out(reason)] if (reason := machines.limits_failure()) else []))
-    pool.shutdown(wait=False)
+    answers = [
+        meanwhile(partial(_from_bucket, open_bucket(cluster.store), cluster)),
+        meanwhile(lambda: [_not_carried_out(reason)] if (reason := machines.limits_failure()) else []),
+    ]
 
     def verdict(observed: Observed) -> LimitsStatus:
         if not observed.billing or observed.state is MachineState.PENDING:

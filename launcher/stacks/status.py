@@ -1,6 +1,6 @@
 """What a stack is doing now."""
 
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -9,14 +9,15 @@ from launcher.bucket.base import Bucket
 from launcher.cluster import Cluster, Host, MachineState, Observed
 from launcher.common import clock
 from launcher.common.errors import StackNotUp, bookkeeping
+from launcher.common.meanwhile import meanwhile
 from launcher.common.records import Value
 from launcher.cost import budget
-from launcher.history.journal import latest_run, open_journal
+from launcher.history.journal import open_journal
 from launcher.history.queue import RunQueue
 from launcher.machines import machines_of
 from launcher.pulumi.stack import PulumiStack
 from launcher.runs.driver import StackDriver
-from launcher.runs.session import Session
+from launcher.runs.session import Session, start_finding_latest_run
 from launcher.runs.status import RunStatus, run_status, watch_of
 from launcher.runs.turns import DESTROYED, lease_end
 from launcher.stacks.limits_status import LimitsStatus, check_limits
@@ -48,7 +49,7 @@ class StackStatus(Value, frozen=True, kw_only=True):
 
 
 def status(stack: PulumiStack) -> StackStatus:
-    cluster, down = None, ""
+    cluster, down, latest_run = None, "", start_finding_latest_run(stack)
     try:
         cluster = stack.cluster()
     except StackNotUp as error:
@@ -57,9 +58,9 @@ def status(stack: PulumiStack) -> StackStatus:
         bucket = open_bucket(cluster.store if cluster else stack.bucket_url())
     except StackNotUp:
         return StackStatus(stack=stack.name, state="down", detail=down)
-    with ThreadPoolExecutor(1) as pool:
-        line = pool.submit(_queue, bucket, cluster.owner) if cluster else None
-        found = _with_run(stack, bucket, cluster, down)
+    line = meanwhile(partial(_queue, bucket, cluster.owner)) if cluster else None
+    name = latest_run(bucket, cluster.owner if cluster else stack.owner)
+    found = _with_run(stack, bucket, cluster, down, name)
     return replace(found, **line.result()) if line else found
 
 
@@ -71,9 +72,10 @@ def _queue(bucket: Bucket, owner: str) -> dict[str, object]:
     return {}
 
 
-def _with_run(stack: PulumiStack, bucket: Bucket, cluster: Cluster | None, down: str) -> StackStatus:
+def _with_run(stack: PulumiStack, bucket: Bucket, cluster: Cluster | None, down: str, name: str | None) -> StackStatus:
     run, observed, limits_status = None, None, check_limits(cluster) if cluster else None
-    if name := latest_run(bucket, cluster.owner if cluster else stack.owner):
+    asked = meanwhile(machines_of(cluster).observe) if cluster else None
+    if name:
         journal = open_journal(bucket, name)
         same = cluster and cluster.lease.id == journal.history.spec.cluster.lease.id
         driver = StackDriver(cluster, current=True) if cluster and same else None
@@ -81,17 +83,16 @@ def _with_run(stack: PulumiStack, bucket: Bucket, cluster: Cluster | None, down:
             run = run_status(session)
             observer = session.watcher.observer
             observed = observer.machines if same and observer.asked_at > 0 else None
-    if cluster is None or limits_status is None:
+    if cluster is None or limits_status is None or asked is None:
         return StackStatus(stack=stack.name, state="down", detail=down, run=run)
-    observed = observed or _observe(cluster)
+    observed = observed or _recorded(cluster, asked.result())
     if observed.state is MachineState.MISSING and lease_end(bucket, cluster.lease, clock.now()) == DESTROYED:
         down = f"Its machines are gone. Create them with: tpus up -s {stack.name}"  # Pulumi has yet to hear of it
         return StackStatus(stack=stack.name, state="down", detail=down, run=run)
     return _with_machines(cluster, observed, limits_status(observed), run)
 
 
-def _observe(cluster: Cluster) -> Observed:
-    observed = machines_of(cluster).observe()
+def _recorded(cluster: Cluster, observed: Observed) -> Observed:
     if observed.billing < 1:
         with bookkeeping("record what the machines cost"):
             budget.reconcile(open_bucket(cluster.store), cluster, observed, clock.now())

@@ -25,7 +25,7 @@ from launcher.project import bundle, data, sources
 from launcher.project.sources import Sources
 from launcher.pulumi.stack import PulumiStack
 from launcher.runs import notify
-from launcher.runs.session import Session
+from launcher.runs.session import Session, start_finding_latest_run
 
 SETTLE_TIMEOUT = 30.0  # seconds to wait for the verdict of a job that has just ended
 
@@ -51,6 +51,7 @@ class LaunchPlan:
     cluster: Cluster | None  # None where the machines are yet to come, or may change before the start
     uploaded: Uploaded | None = None
     detach: bool = False  # the command is not going to stay with the run
+    latest_run: str | None = None  # the stack's, when the plan was made
 
     @property
     def is_queued(self) -> bool:
@@ -77,7 +78,10 @@ def _is_queued(options: Options) -> bool:
 def plan(stack: PulumiStack, given: Options, detach: bool = False) -> LaunchPlan:
     project, earlier = stack.project, None
     check(given)
-    cluster = None if given.up or _is_queued(given) else _machines_that_are_up(stack)
+    cluster = latest_run = None
+    if not (given.up or _is_queued(given)):
+        find_latest_run, cluster = start_finding_latest_run(stack), _machines_that_are_up(stack)
+        latest_run = find_latest_run(open_bucket(cluster.store), cluster.owner)
     bucket = open_bucket(cluster.store if cluster else stack.bucket_url())
     if given.resume:
         with Session(project, open_journal(bucket, given.resume)) as session:
@@ -99,7 +103,9 @@ def plan(stack: PulumiStack, given: Options, detach: bool = False) -> LaunchPlan
     command = gathered.command if gathered else options.words
     check_command(command, options.resume_arg)
     kept = Uploaded(earlier.bundle, earlier.commit, earlier.data) if earlier and not gathered else None
-    planned = LaunchPlan(stack, options, run, command, gathered, earlier, cluster, kept, detach or options.queue)
+    planned = LaunchPlan(
+        stack, options, run, command, gathered, earlier, cluster, kept, detach or options.queue, latest_run
+    )
     if options.data:
         can_mount = cluster.mount_bucket if cluster else getattr(stack.config(), "mount_bucket", None) is not False
         data.check(planned.datasets, bucket.url, can_mount or not bucket.url.startswith("gs://"))

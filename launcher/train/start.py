@@ -5,8 +5,8 @@ The command line, the API, sweeps and rehearsals all start runs here, and --dry-
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from concurrent.futures import Future
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +15,15 @@ from launcher.cloud_watcher import code
 from launcher.cluster import GONE, Cluster
 from launcher.common import clock, units
 from launcher.common.errors import InUse, LauncherError, Unavailable
+from launcher.common.meanwhile import meanwhile
 from launcher.common.phrases import command_line, files_of_size
 from launcher.common.progress import log
 from launcher.common.steps import Step, describe, perform
 from launcher.cost import ledger
 from launcher.history.events import Spec
-from launcher.history.journal import Journal, holder, holding
+from launcher.history.journal import JUST_NOW, Journal, Occupancy, holder, occupancy
 from launcher.history.queue import RunQueue, entry_name
+from launcher.history.state import History
 from launcher.host.limits import SAVE_MARGIN
 from launcher.machines import machines_of, traits_of
 from launcher.machines.connect import require_ready
@@ -46,6 +48,10 @@ class Busy(InUse):
         super().__init__(f"{stack} is busy with run {run}. {advice}")
 
 
+class _NotInQueue(Exception):
+    """The run's entry could not be written. It wraps the cause, which the watcher would wait out as an outage."""
+
+
 def plan_start(plan: LaunchPlan) -> list[str]:
     return describe(_Start(plan).steps())
 
@@ -57,12 +63,23 @@ def start(plan: LaunchPlan) -> Session:
     """
     starting = _Start(plan)
     try:
-        perform(starting.steps())
+        starting.perform()
     except BaseException as error:
         starting.abandon(error)
         raise
     assert starting.session
     return starting.session
+
+
+def _add_entry(session: Session, name: str, urls: dict[str, str]) -> None:
+    cluster = session.driver.cluster
+    try:
+        session.watcher.attend()
+        with nullcontext() if cluster.watcher else suppress(Unavailable):  # an old base has no bucket for entries
+            if cluster.has_base:
+                session.driver.queue.add(queueing.new_entry(cluster, name, 0, [session.name], urls))
+    except (LauncherError, OSError) as error:
+        raise _NotInQueue(error) from error
 
 
 class _Start:
@@ -72,6 +89,16 @@ class _Start:
         self.update: ComputeUpdate | None = None
         self.session: Session | None = None
         self.is_to_undo = plan.options.down and not plan.is_queued  # a start that fails takes the stack down
+        self.waiting = ExitStack()  # for the writes that go on in the background
+        self.occupancy: Occupancy | None = None
+        self.closing: Future[History] | None = None  # of the run before
+
+    def perform(self) -> None:
+        try:
+            with self.waiting:
+                perform(self.steps())
+        except _NotInQueue as error:
+            raise error.args[0] from None
 
     def steps(self) -> Iterator[Step]:
         plan, options, run = self.plan, self.options, self.plan.run
@@ -138,12 +165,16 @@ class _Start:
         cluster = self.plan.cluster or self.stack.cluster()
         self.driver = StackDriver(cluster, current=True)
         self.driver.inspect_early(self.plan.packages(traits_of(cluster).platform).key)
-        with ThreadPoolExecutor(2) as pool:
-            replaceable = pool.submit(machines_of(cluster).check_replaceable)
-            pool.submit(code.upload, cluster)  # the run's entry needs it, and raises any error again
-            self.plan = upload_code(self.plan)
+        began, replaceable = clock.steady(), meanwhile(machines_of(cluster).check_replaceable)
+        watcher_code, occupied = meanwhile(partial(code.upload, cluster)), meanwhile(self._occupancy)
+        self.plan = upload_code(self.plan)
+        watcher_code.exception()  # the run's entry needs it, and raises any error again
         if self.plan.policy.preemptions:
             replaceable.result()
+        self.occupancy = occupied.result() if clock.steady() - began < JUST_NOW else None
+
+    def _occupancy(self) -> Occupancy:
+        return occupancy(open_bucket(self.stack.bucket_url()), self.stack.owner, self.plan.latest_run)
 
     def _close_earlier_run(self) -> None:
         """The stack's last run may have ended unwatched. If it has not ended, the stack is busy.
@@ -151,13 +182,25 @@ class _Start:
         A teardown that it still owes is carried out only with --up, which makes new machines afterwards.
         """
         stack, driver = self.stack, self.driver
-        journal = holding(open_bucket(stack.bucket_url()), stack.owner)
-        if journal is None:
+        self.occupancy = self.occupancy or self._occupancy()
+        if (journal := self.occupancy.holder) is None:
             return
         same = driver and driver.cluster.lease.id == journal.history.spec.cluster.lease.id
         session = Session(stack.project, journal, driver if same else None)
+
+        def lacks_only_its_close() -> bool:
+            submission, is_ours = session.history.submission, session.history.watcher == session.watcher.presence.id
+            has_saved = submission.last_end and submission.last_end.saved
+            return bool(same and is_ours and has_saved and submission.finished and not submission.finished.release)
+
         try:
-            submission = session.settle(SETTLE_TIMEOUT).submission
+            self._overlap_writes(journal)
+            session.watcher.catch_up(SETTLE_TIMEOUT, passive=True, done=lacks_only_its_close)
+            submission = session.history.submission
+            if lacks_only_its_close():
+                self.closing = meanwhile(session.settle)
+                self.waiting.callback(self.closing.exception)
+                return
             if self.options.up and submission.finished and not submission.closed:
                 session.watcher.catch_up()
             if not submission.closed:
@@ -165,6 +208,12 @@ class _Start:
         finally:
             if not same:
                 session.driver.close()
+
+    def _overlap_writes(self, journal: Journal) -> None:
+        """Until the start is over."""
+        journal.overlaps = True
+        self.waiting.callback(setattr, journal, "overlaps", False)
+        self.waiting.callback(journal.flush)
 
     def _check_watcher(self, cluster: Cluster) -> None:
         if cluster.watcher is None and (self.options.queue or (self.plan.detach and self.options.down)):
@@ -188,22 +237,24 @@ class _Start:
         finally:
             if journal.history.events and journal.history.watcher == session.watcher.presence.id:
                 self.session = session
-        session.watcher.attend()
         return session
 
     def _record(self) -> None:
         """Then the watcher gets the machines, prepares them and starts the job."""
         if self.update:
             self.driver = StackDriver(self.update.cluster, current=True, up=self.update.apply)
-        assert self.driver
+        assert self.driver and self.occupancy
         cluster = self.driver.cluster
         is_ready = not self.update and (self.driver.answered_early() or self._are_ready(cluster))
         urls, name = notify.checked_urls(cluster.vault, self.options.notify), entry_name(0)
         spec = spec_of(self.plan, cluster, self.since, budget_for(self.options.max_cost, cluster))
-        session = self._open(self.driver, self._free_journal(cluster), spec, is_ready=is_ready, entry=name)
-        with nullcontext() if cluster.watcher else suppress(Unavailable):  # an old base has no bucket for entries
-            if cluster.has_base:
-                self.driver.queue.add(queueing.new_entry(cluster, name, 0, [spec.run], urls))
+        journal = self._free_journal(cluster)
+        if is_ready:  # any other run has its entry before machines are made for it
+            self._overlap_writes(journal)
+        session = self._open(self.driver, journal, spec, is_ready=is_ready, entry=name)
+        journal.alongside(partial(_add_entry, session, name, urls))
+        if self.closing is None or self.closing.result().submission.closed:
+            session.watcher.executor.free_after = self.occupancy.claims
         session.watcher.watch(done=lambda: bool(session.history.submission.attempts))
 
     def _enqueue(self, admission: queueing.Admission) -> None:
@@ -211,6 +262,7 @@ class _Start:
         urls, name = notify.checked_urls(cluster.vault, self.options.notify), entry_name(due)
         spec = spec_of(self.plan, cluster, due, budget_for(self.options.max_cost, cluster))
         session = self._open(StackDriver(cluster), self._free_journal(cluster), spec, entry=name, queued=True)
+        session.watcher.attend()
         admission.add(queueing.new_entry(cluster, name, due, [spec.run], urls))
         if self.options.start_at:
             log.info("Run %s is queued for %s.", spec.run, units.instant(self.options.start_at))

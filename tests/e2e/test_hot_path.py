@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 
 from benchmarks import source_tree
-from benchmarks.far_cloud import cloud_pod
+from benchmarks.far_cloud import cloud_pod, in_series
 from benchmarks.pod import local_pod
 from launcher.bucket import open_bucket
 from launcher.history import events
@@ -183,16 +183,18 @@ def test_a_remembered_address_never_takes_a_job_to_another_machine(pod, tmp_path
 
 @e2e
 def test_the_cloud_is_asked_little(tmp_path, tree):
-    """The most requests to the bucket and to other APIs. This train also closes the run before."""
-    most = {"train": (26, 0), "status": (13, 3), "exec": (2, 0)}
+    """The most requests to the bucket, to other APIs, and in series. This train also closes the run before."""
+    most = {"train": (23, 0, 8), "status": (8, 3, 4), "health": (8, 0, 4), "exec": (2, 0, 2)}
     with cloud_pod(tmp_path, 2, tree) as pod:
         pod.launch()
-        spied = {"train": pod.relaunch(SPIED), "status": pod.tpus("status", before=SPIED)}
-        spied["exec"] = pod.tpus("exec", "--", "true", before=SPIED)
+        pod.relay.round_trip = 0.5  # so long that requests made together overlap on a busy computer too
+        spied = {"train": pod.relaunch(SPIED)}
+        spied |= {words[0]: pod.tpus(*words, before=SPIED) for words in QUERIES if words[0] in most}
     for command, sample in spied.items():
         (started, modules), asked = seen(sample.stderr), Counter(kind for kind, _, _ in sample.requests)
         assert 0 < asked["bucket"] <= most[command][0], command
         assert asked["api"] == most[command][1], command
+        assert in_series(sample.requests) <= most[command][2], command
         assert modules.isdisjoint(
             {"pulumi", "google.cloud.tpu_v2", "google.cloud.compute_v1", "google.cloud.secretmanager"}
         ), command

@@ -3,7 +3,7 @@ import pytest
 from launcher.bucket.base import FolderBucket
 from launcher.common.errors import LauncherError, Unavailable, UsageError
 from launcher.history import events
-from launcher.history.journal import Journal, claim, histories, holder, open_journal
+from launcher.history.journal import Journal, claim, histories, holder, occupancy, open_journal
 from launcher.runs.checkpoints import finding
 from tests.support import samples
 from tests.support.memory import MemoryBucket
@@ -30,6 +30,36 @@ def test_a_stack_has_one_run_until_that_closes():
     first.append(events.Closed(at=2, by="a"))
     assert (holder(bucket, "owner"), claim(bucket, "owner", "second")) == (None, None)
     assert [history.submission.closed is not None for history in histories(bucket)] == [True, False]
+
+
+def test_a_stack_that_was_seen_free_is_not_taken_from_a_run_that_was_resumed_since():
+    bucket = MemoryBucket()
+    first, _ = opened(bucket, "first"), opened(bucket, "second")
+    claim(bucket, "owner", "first")
+    first.append(events.Closed(at=2, by="a"))
+    assert occupancy(bucket, "owner", likely="first") == (1, None)
+    first.append(events.Opened(at=3, by="a", spec=samples.spec("first")))
+    assert claim(bucket, "owner", "first", opened=2) is None
+    assert claim(bucket, "owner", "second", free_after=1) == "first"
+
+
+def test_a_wrong_guess_at_the_last_run_still_finds_the_one_that_has_the_stack():
+    bucket = MemoryBucket()
+    opened(bucket, "first"), opened(bucket, "second")
+    claim(bucket, "owner", "second")
+    assert occupancy(bucket, "owner", likely="first").holder.run == "second"
+
+
+def test_no_event_follows_a_write_that_failed_in_the_background():
+    def fail():
+        raise Unavailable("503")
+
+    journal = opened(MemoryBucket(), "run")
+    journal.overlaps = True
+    journal.alongside(fail)
+    with pytest.raises(Unavailable):
+        journal.append(events.Replacing(at=2, by="a"))
+    assert len(open_journal(journal.bucket, "run").history.events) == 1
 
 
 def test_a_run_whose_launcher_died_while_opening_it_is_listed_once_it_is_taken_over():

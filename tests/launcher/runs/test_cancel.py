@@ -15,7 +15,7 @@ from launcher.common.errors import LauncherError, Unavailable
 from launcher.common.records import decode
 from launcher.cost import metering
 from launcher.history import events
-from launcher.history.journal import Journal
+from launcher.history.journal import Journal, Occupancy
 from launcher.history.status import Status
 from launcher.runs import cancel
 from launcher.runs.decide import Timeouts
@@ -130,7 +130,10 @@ def test_the_next_train_finishes_a_teardown_only_if_it_makes_new_machines(up):
     session = ended_with_its_teardown_to_come(MachineState.READY, None)
     with (
         mock.patch.multiple(
-            start, open_bucket=mock.Mock(), holding=lambda *_: session.journal, Session=lambda *_: session
+            start,
+            open_bucket=mock.Mock(),
+            occupancy=lambda *_: Occupancy(1, session.journal),
+            Session=lambda *_: session,
         ),
         nullcontext() if up else pytest.raises(start.Busy, match=r"It has ended.*tpus watch run"),
     ):
