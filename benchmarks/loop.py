@@ -50,6 +50,7 @@ def local(folder: Path, tree: Path, repeats: int, peer: Path | None) -> None:
     with local_pod(folder, HOSTS, tree) as pod, rivals.RsyncScript(pod, folder / "ssh") as script:
         first, archive = _median(pod.first_launch, repeats), pod.archive_size()
         near, unchanged = _median(pod.relaunch, repeats), _unchanged(pod)
+        at_once = _median(pod.relaunch_at_once, 2 * repeats)
         script_first, script_near = script.first_launch(), _median(script.relaunch, repeats)
         pod.relay.round_trip = ROUND_TRIP
         turns = [(script.reconnect(), script.relaunch(), pod.relaunch()) for _ in range(repeats)]
@@ -63,12 +64,14 @@ def local(folder: Path, tree: Path, repeats: int, peer: Path | None) -> None:
     def no_slower(than: Sample) -> tuple[str, str]:
         return "no slower than the script", verdict(far.seconds <= than.seconds)
 
+    soon = "1.3 times the relaunch", verdict(at_once.seconds <= 1.3 * near.seconds)
     print_table(
         f"The loop on `local`, {HOSTS} hosts",
         ["Case", "tpus", "Its own CPU", "rsync script", *["tpuz"] * bool(peer), "Target", "Result"],
         [
             row("First launch", first, script_first, tpuz.get("first"), _times(tpuz.get("first"), first, 5)),
             row("Relaunch after one edit", near, script_near, tpuz.get("again"), _times(tpuz.get("again"), near, 20)),
+            row("Relaunch with no pause after the run before", at_once, None, None, soon),
             row("Relaunch, 40 ms", far, None, None, _about(far)),
             row("Relaunch, 40 ms; the script connects anew", far, script_fresh, None, no_slower(script_fresh)),
             row("Relaunch, 40 ms; the script stays connected", far, script_kept, None, no_slower(script_kept)),

@@ -16,6 +16,7 @@ from benchmarks import measure, source_tree
 from benchmarks.measure import Sample
 from benchmarks.relay import Relay
 from launcher.common.records import encode
+from launcher.host.files import is_locked
 from launcher.host.layout import HostPaths
 from launcher.machines import connect
 from launcher.machines.local import processes, sshd
@@ -107,6 +108,13 @@ class Pod:
         source_tree.edit(self.tree)
         return self.launch(before)
 
+    def relaunch_at_once(self) -> Sample:
+        """After one edit, with no pause: the job has only just ended, and the hosts have not tidied up."""
+        with self.gate.open("r+b", buffering=0):
+            source_tree.edit(self.tree)
+            wait_for(lambda: not any(is_locked(HostPaths(host.home).job_lock) for host in self.hosts))
+        return self.launch()
+
     def first_launch(self, before: tuple[str, ...] = ()) -> Sample:
         """With no trace of the code on this computer, in the bucket or on a host. The packages stay installed."""
         self.finish()
@@ -115,6 +123,7 @@ class Pod:
         for paths in (HostPaths(host.home) for host in self.hosts):
             remove_tree(paths.bundles)
             remove_tree(paths.spares)
+            remove_tree(paths.runs)
         self.drop_bundles()
         return self.launch(before)
 

@@ -1,8 +1,7 @@
 """Making a run's own copy of the project.
 
 A bundle is a base (a .tar.gz of the whole tree) and perhaps a patch (a line of JSON naming the files to
-remove, then a .tar.gz of the new ones). Between runs, a host unpacks a spare copy of the latest base, so that
-the next run takes it with one rename.
+remove, then a .tar.gz of the new ones).
 """
 
 from __future__ import annotations
@@ -10,19 +9,19 @@ from __future__ import annotations
 import json
 import os
 import subprocess
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from . import spares
 from .bucket import Bucket
 from .errors import HostError
-from .files import DRAFT
+from .files import DRAFT, remove_tree
 from .layout import HostPaths, bundle_key
 
-
-def remove_tree(path: Path) -> None:
-    if path.exists() and subprocess.run(["rm", "-rf", path], capture_output=True).returncode:
-        subprocess.run(["chmod", "-R", "u+rwX", path], capture_output=True)  # read-only folders resist rm
-        subprocess.run(["rm", "-rf", path], capture_output=True)
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 def _fetch(bucket: Bucket, paths: HostPaths, digest: str) -> Path:
@@ -54,36 +53,39 @@ def untar(archive: Path, folder: Path, offset: int = 0, touch: bool = False) -> 
         raise HostError("the code could not be unpacked: " + done.stderr.decode(errors="replace").split("\n")[0])
 
 
-def _patch(archive: Path, folder: Path) -> None:
-    with archive.open("rb") as file:
-        header = file.readline()
-    for name in json.loads(header)["remove"]:
+def _remove(folder: Path, names: Collection[str]) -> None:
+    for name in sorted(names, reverse=True):
         path = folder / name
         with suppress(OSError):  # ends at the first parent that is not empty
             path.rmdir() if name.endswith("/") else path.unlink()
             for parent in list(Path(name).parents)[:-1]:
                 (folder / parent).rmdir()
-    untar(archive, folder, len(header))
 
 
-def unpack(bucket: Bucket, paths: HostPaths, bundle: dict[str, str], folder: Path) -> None:
-    """Make `folder` a fresh copy of the bundle."""
+def unpack(bucket: Bucket, paths: HostPaths, bundle: dict[str, str], folder: Path) -> dict[str, Any]:
+    """Make `folder` a fresh copy of the bundle. Returns what `spares.recycle` needs to know of that copy."""
     remove_tree(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    base = _fetch(bucket, paths, bundle["base"])
-    try:
-        (paths.spares / bundle["base"]).rename(folder)
-    except FileNotFoundError:
-        untar(base, folder)
+    base, patch, header, removed = _fetch(bucket, paths, bundle["base"]), None, b"", set()
     if bundle["patch"]:
-        _patch(_fetch(bucket, paths, bundle["patch"]), folder)
+        with (patch := _fetch(bucket, paths, bundle["patch"])).open("rb") as file:
+            removed = set(json.loads(header := file.readline())["remove"])
+    lacking = spares.take(paths, bundle["base"], folder)
+    if lacking is None or lacking - removed:
+        remove_tree(folder)
+        untar(base, folder)
+        lacking = set()
+    _remove(folder, removed - lacking)
+    unpacked = {"base": bundle["base"], "removed": list(removed), "stamps": spares.stamps_of(folder)}
+    if patch:
+        untar(patch, folder, len(header))
+    return unpacked
 
 
 def make_spare(paths: HostPaths, base: str) -> None:
-    for other in paths.spares.glob("*"):
-        if other.name != base:
-            remove_tree(other)
-    if not (paths.spares / base).exists():
-        draft = paths.spares / (DRAFT + os.urandom(8).hex())
-        untar(paths.bundles / base, draft)
-        draft.rename(paths.spares / base)
+    spare = spares.path_of(paths, base)
+    for other in set(paths.spares.glob("*")) - {spare}:
+        remove_tree(other)
+    if not spare.exists():
+        with spares.making(paths, base) as draft:
+            untar(paths.bundles / base, draft)

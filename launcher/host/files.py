@@ -46,6 +46,14 @@ def read_json(path: Path) -> Any:
         return None
 
 
+def remove_tree(path: Path) -> None:
+    import subprocess
+
+    if path.exists() and subprocess.run(["rm", "-rf", path], capture_output=True).returncode:
+        subprocess.run(["chmod", "-R", "u+rwX", path], capture_output=True)  # read-only folders resist rm
+        subprocess.run(["rm", "-rf", path], capture_output=True)
+
+
 def try_lock(path: Path) -> int | None:
     """A descriptor that holds the lock until every copy of it is closed, or None if someone else holds it."""
     path.parent.mkdir(parents=True, exist_ok=True)

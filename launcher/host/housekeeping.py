@@ -7,8 +7,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from .code import make_spare, remove_tree
-from .files import DRAFT, locked, try_lock
+from . import spares
+from .code import make_spare
+from .files import DRAFT, locked, read_json, remove_tree
 from .job import Job
 from .layout import HostPaths
 from .processes import detach
@@ -29,21 +30,37 @@ def tidy_later(job: Job) -> None:
             os.nice(19)
             with suppress(OSError):  # where Linux shares the processor among sessions first
                 Path("/proc/self/autogroup").write_text("19")
+            with locked(job.paths.tidy_lock):  # at once, since it is quick and the next launch may follow at once
+                recycle_old_run(job.paths, job.run, base := job.spec["bundle"]["base"])
             time.sleep(DELAY * job.slowness)
-            tidy(job.paths, job.run, job.spec["lock"], job.spec["bundle"]["base"])
+            with locked(job.paths.tidy_lock):
+                tidy(job.paths, job.run, job.spec["lock"], base)
         finally:
             os._exit(0)
 
 
+def _unused_runs(paths: HostPaths, run: str) -> list[Path]:
+    """Never one with files that are not in the bucket."""
+    needed = {run, *(marker.name.rpartition(".")[0] for marker in paths.unsaved.glob("*"))}
+    return [old for old in _older(paths.runs, KEPT) if old.name not in needed and not (old / "keep").exists()]
+
+
+def recycle_old_run(paths: HostPaths, run: str, base: str) -> None:
+    for old in _unused_runs(paths, run):
+        with suppress(OSError, ValueError):  # then a spare is unpacked
+            unpacked = read_json(paths.unpacked(old.name))
+            if unpacked and unpacked["base"] == base and not spares.path_of(paths, base).exists():
+                taken = old.rename(paths.root / (DRAFT + os.urandom(8).hex()))  # from a resumption of that run
+                try:
+                    spares.recycle(paths, taken / paths.work(old.name).name, unpacked)
+                finally:
+                    remove_tree(taken)
+
+
 def tidy(paths: HostPaths, run: str, lock: str, base: str) -> None:
-    """It never removes files that are not in the bucket."""
-    if try_lock(paths.root / "tidy.lock") is None:
-        return
+    recycle_old_run(paths, run, base)
     make_spare(paths, base)
-    unsaved = {marker.name.rpartition(".")[0] for marker in paths.unsaved.glob("*")}
-    unused = [
-        old for old in _older(paths.runs, KEPT) if old.name not in {run, *unsaved} and not (old / "keep").exists()
-    ]
+    unused = _unused_runs(paths, run)
     unused += _older(paths.bundles, 2 * KEPT) + _older(paths.root / "agent", KEPT)
     for folder in (paths.root, paths.bundles):
         unused += [draft for draft in folder.glob(DRAFT + "*") if time.time() - draft.stat().st_mtime > ABANDONED]

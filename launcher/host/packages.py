@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from .bucket import Bucket
-from .code import remove_tree, unpack
+from .code import unpack
 from .errors import HostError
-from .files import DRAFT, locked, read_json, write_atomically
+from .files import DRAFT, locked, read_json, remove_tree, write_atomically
 from .layout import HostPaths, packages_key
 
 TYPE_CHECKING = False

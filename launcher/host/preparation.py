@@ -7,7 +7,7 @@ import threading
 
 from . import code, packages, scan
 from .errors import HostError
-from .files import write_json
+from .files import remove_tree, write_json
 from .job import Job
 
 
@@ -44,13 +44,13 @@ def _make_folders(job: Job) -> None:
     """Fresh code, built and set up, under what the attempt before had written."""
     earlier = job.work.with_name("earlier")
     for folder in (earlier, job.folder):
-        code.remove_tree(folder)
+        remove_tree(folder)
     job.folder.mkdir(parents=True)
     for folder in (job.work, job.outputs):
         if os.path.lexists(folder):
             earlier.mkdir(exist_ok=True)
             folder.rename(earlier / folder.name)
-    code.unpack(job.bucket, job.paths, job.spec["bundle"], job.work)
+    write_json(job.paths.unpacked(job.run), code.unpack(job.bucket, job.paths, job.spec["bundle"], job.work))
     packages.install_local(job.paths.envs / job.spec["lock"], job.work, job.site, job.secrets)
     if job.spec.get("data"):
         from .data import link
@@ -70,4 +70,4 @@ def _make_folders(job: Job) -> None:
         if left_out := restore(job, earlier):
             hosts = ", ".join(map(str, left_out))
             job.remarks.append(f"This host lacks the room for copies of what these hosts wrote: {hosts}.")
-    code.remove_tree(earlier)
+    remove_tree(earlier)

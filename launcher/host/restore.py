@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from . import contents, manifests
-from .code import remove_tree
 from .errors import HostError
+from .files import remove_tree
 from .patterns import cut_off_hugging_face_folders
 from .scan import stamp_of
 

@@ -53,7 +53,8 @@ def date_as_synced(work: Path) -> None:
     """Make all that is there now count as part of the fresh copy."""
     for _, entry in _walk(str(work), WORK, [], ()):
         with suppress(OSError):  # as for a file that a set-up has made with sudo
-            os.utime(entry.path, (BUNDLE_MTIME, BUNDLE_MTIME), follow_symlinks=False)
+            if entry.stat(follow_symlinks=False).st_mtime != BUNDLE_MTIME:  # the others can still be recycled
+                os.utime(entry.path, (BUNDLE_MTIME, BUNDLE_MTIME), follow_symlinks=False)
 
 
 def stamp_of(run_folder: Path, name: str, bucket_folder: str) -> Stamp | None:

@@ -16,7 +16,7 @@ from benchmarks.pod import local_pod
 from launcher.bucket import open_bucket
 from launcher.history import events
 from launcher.history.journal import Journal
-from launcher.host import housekeeping
+from launcher.host import housekeeping, spares
 from launcher.host.layout import HostPaths
 from launcher.machines.local import sshd
 from launcher.ssh.fleet import Fleet
@@ -224,11 +224,13 @@ def test_a_low_limit_on_open_files_is_raised():
 
 def test_housekeeping_keeps_the_latest_few_and_whatever_is_unsaved(tmp_path):
     paths = HostPaths(tmp_path)
-    kinds = (paths.runs, paths.bundles, paths.envs, paths.spares, paths.root / "agent")
+    kinds = (paths.runs, paths.bundles, paths.envs, paths.root / "agent")
     for number in range(20):
         for folder in (kind / str(number) for kind in kinds):
             folder.mkdir(parents=True)
             os.utime(folder, (number, number))
+    spares.path_of(paths, "18").mkdir(parents=True)
+    (spare := spares.path_of(paths, "19")).mkdir()
     paths.unsaved.mkdir()
     (paths.unsaved / "2.1").touch()
     tidy = "import launcher.host.housekeeping as h; h.DELAY = 0; h.tidy(h.HostPaths(), '19', '0', '19')"
@@ -236,4 +238,5 @@ def test_housekeeping_keeps_the_latest_few_and_whatever_is_unsaved(tmp_path):
     subprocess.run([sys.executable, "-c", tidy], cwd=CHECKOUT, env=env, check=True)
     latest = list(range(20 - housekeeping.KEPT, 20))
     left = [sorted(int(path.name) for path in kind.iterdir()) for kind in kinds]
-    assert left == [[2, *latest], list(range(20 - 2 * housekeeping.KEPT, 20)), [0, *latest], [19], latest]
+    assert left == [[2, *latest], list(range(20 - 2 * housekeeping.KEPT, 20)), [0, *latest], latest]
+    assert list(paths.spares.iterdir()) == [spare]

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from launcher.bucket.base import FolderBucket
 from launcher.common.errors import UsageError
-from launcher.host import code
+from launcher.host import code, spares
 from launcher.host.errors import HostError
+from launcher.host.files import read_json, remove_tree, write_json
 from launcher.host.layout import HostPaths
 from launcher.project import bundle
 from launcher.project.tree import scan
@@ -96,10 +97,14 @@ def described(root):
     return {os.fspath(path.relative_to(root)): one(path) for path in root.rglob("*")}
 
 
-def delivered(root, scratch):
+def delivered(root, scratch, recycle=False):
     bucket, paths = FolderBucket(str(scratch / "bucket")), HostPaths(scratch / "host")
     sent = bundle.upload(bucket, scan(root, 1e9))
-    code.unpack(bucket, paths, msgspec.to_builtins(sent), scratch / "work")
+    unpacked = scratch / "unpacked.json"
+    if recycle and unpacked.exists():
+        remove_tree(paths.spares)
+        spares.recycle(paths, scratch / "work", read_json(unpacked))
+    write_json(unpacked, code.unpack(bucket, paths, msgspec.to_builtins(sent), scratch / "work"))
     code.make_spare(paths, sent.base)
     return sent
 
@@ -110,27 +115,49 @@ EDITS = st.tuples(
 )
 
 
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.lists(EDITS, min_size=1, max_size=4), min_size=2, max_size=3))
-def test_a_host_gets_the_tree_as_it_is_after_any_edits(rounds):
+def edit(root, edits):
+    for target, kind, data in edits:
+        path = root / target
+        for parent in reversed(path.parents):
+            if parent.is_symlink() or parent.is_file():
+                parent.unlink()
+        subprocess.run(["rm", "-rf", "--", path], check=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if kind in ("write", "chmod"):
+            path.write_bytes(data)
+            path.chmod(0o750 if kind == "chmod" else 0o644)
+        elif kind != "delete":
+            path.mkdir() if kind == "folder" else path.symlink_to("elsewhere")
+
+
+BY_USER, BY_JOB = st.lists(EDITS, min_size=1, max_size=4), st.lists(EDITS, max_size=2)
+
+
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.tuples(BY_USER, BY_JOB, st.booleans()), min_size=2, max_size=4))
+def test_a_host_gets_the_tree_as_it_is_after_any_edits_and_any_job(rounds):
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         root = write(scratch / "project", {"keep": "x"})
-        for edits in rounds:
-            for target, kind, data in edits:
-                path = root / target
-                for parent in reversed(path.parents):
-                    if parent.is_symlink() or parent.is_file():
-                        parent.unlink()
-                subprocess.run(["rm", "-rf", "--", path], check=True)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                if kind in ("write", "chmod"):
-                    path.write_bytes(data)
-                    path.chmod(0o750 if kind == "chmod" else 0o644)
-                elif kind != "delete":
-                    path.mkdir() if kind == "folder" else path.symlink_to("elsewhere")
-            delivered(root, scratch)
+        for by_user, by_job, recycle in rounds:
+            edit(root, by_user)
+            delivered(root, scratch, recycle)
             assert described(scratch / "work") == described(root)
+            edit(scratch / "work", by_job)
+
+
+@pytest.mark.parametrize("is_touched", [False, True])
+def test_an_old_copy_is_used_again_unless_the_job_changed_it_however_slyly(tmp_path, is_touched):
+    root, copy = write(tmp_path / "project", {"a.py": "1", "pkg/b.py": "1"}), tmp_path / "work/pkg/b.py"
+    delivered(root, tmp_path)
+    before = copy.stat()
+    write(tmp_path / "work", {"pkg/__pycache__/b.pyc": "old", "result": "old"})
+    while is_touched and copy.stat().st_ctime_ns == before.st_ctime_ns:
+        copy.write_text("2")
+        os.utime(copy, ns=(before.st_atime_ns, before.st_mtime_ns))
+    delivered(write(root, {"a.py": "2"}), tmp_path, recycle=True)
+    assert described(tmp_path / "work") == described(root)
+    assert (copy.stat().st_ctime_ns == before.st_ctime_ns) != is_touched
 
 
 def test_an_edit_sends_only_a_patch_and_a_jobs_changes_reach_no_other_run(tmp_path):
