@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from .bucket import Bucket
@@ -73,12 +74,23 @@ def _build(env: Path, wanted: dict[str, Any], secrets: dict[str, bytes]) -> None
     remove_tree(env)
     env.parent.mkdir(parents=True, exist_ok=True)
     with logged_in(wanted, secrets) as variables, tempfile.TemporaryDirectory() as private:
-        python, install = wanted["python"], ["pip", "install", "--python", str(env / "bin/python")]
+        python = wanted["python"]
         uv(f"provide Python {python}", "venv", "--no-project", "--python", python, env, cwd=env.parent, env=variables)
+
+        def pip_install(doing: str, *what: str | Path, **more: str) -> None:
+            """uv's cache comes first: it would fetch every wheel again from an index that sends no cache headers."""
+            install = partial(
+                uv, doing, "pip", "install", "--python", env / "bin/python", cwd=env, env=variables | more
+            )
+            try:
+                install("--offline", "--no-build", *what)
+            except HostError:
+                install(*what)
+
         (pylock := Path(private, "pylock.toml")).write_text(expanded(wanted["pylock"], variables))
-        uv("install the packages", *install, "-r", pylock, cwd=env, env=variables)
+        pip_install("install the packages", "-r", pylock)
         with suppress(HostError):  # for a job that calls it, which would otherwise get the system's
-            uv("install pip", *install, "pip", cwd=env, env={**variables, "UV_HTTP_RETRIES": "0"})
+            pip_install("install pip", "pip", UV_HTTP_RETRIES="0")
 
 
 def _add_startup(env: Path) -> None:

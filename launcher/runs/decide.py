@@ -275,7 +275,8 @@ class _During:
         if not progress_host(self.hosts) and (silence := silent_for(self.hosts)) > SILENCE:
             reached = SILENCE * 2 ** int(math.log2(silence / SILENCE))  # so that it is said once for each doubling
             return Wait(describe_silence(self.hosts, reached), title=f"{self.submission.spec.run} is silent")
-        return Wait(settling=any(self.causes))
+        has_ended = not any(host.status and host.status.state == "running" for host in self.hosts)
+        return Wait(settling=any(self.causes) or has_ended)
 
     def stalled(self) -> EndAttempt:
         """The hosts' own supervisors find a stall, and end the job."""
