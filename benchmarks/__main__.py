@@ -16,6 +16,7 @@ import psutil
 
 import tests.conftest  # noqa: F401 - keeps Google's libraries and Pulumi off the network
 from benchmarks import (
+    commands,
     goodput,
     growth,
     long_run,
@@ -26,6 +27,7 @@ from benchmarks import (
     recovery,
     snapshots,
     source_tree,
+    tenfold,
     transfers,
 )
 from launcher.cli import COMMANDS
@@ -54,6 +56,7 @@ def help_pages() -> None:
 
 CASES: dict[str, Callable[[Path, Path, argparse.Namespace], None]] = {
     "loop": lambda folder, tree, given: loop.local(folder, tree, given.repeats, given.peer),
+    "commands": lambda folder, tree, _: commands.commands(folder, tree),
     "recovery": lambda folder, tree, given: recovery.recovery(folder, tree, given.repeats),
     "snapshots": lambda folder, *_: snapshots.snapshots(folder),
     "copy": lambda folder, _, given: transfers.copies(folder, given.repeats),
@@ -63,6 +66,7 @@ CASES: dict[str, Callable[[Path, Path, argparse.Namespace], None]] = {
     "disk": lambda folder, *_: long_run.disk(folder),
     "cloud": lambda folder, tree, given: loop.cloud(folder, tree, given.repeats),
     "growth": lambda folder, tree, given: growth.growth(folder, tree, given.hosts),
+    "tenfold": lambda folder, tree, _: tenfold.tenfold(folder, tree),
     "goodput": lambda *_: goodput.main([]),
     "races": lambda *_: races.main(),
 }

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from benchmarks.measure import Sample
 from benchmarks.pod import Pod
@@ -54,9 +53,9 @@ class CloudPod(Pod):
         self.cloud = cloud
         super().__init__(rig, STACK, [guest.ssh for guest in cloud.machine().guests], tree)
 
-    def tpus(self, command: str, *words: object, **options: Any) -> Sample:
+    def run(self, argv: Sequence[object]) -> Sample:
         self.cloud.round_trip, self.cloud.from_launcher = self.relay.round_trip, []
-        sample = super().tpus(command, *words, **options)
+        sample = super().run(argv)
         log, self.cloud.round_trip = self.cloud.from_launcher, 0
         sample.requests = [(service(request), start, end) for request, start, end in log]
         sample.bucket_bytes = sum(len(request.body) for request, _, _ in log)

@@ -5,7 +5,7 @@ import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -52,9 +52,11 @@ class Pod:
 
     def tpus(self, command: str, *words: object, before: tuple[str, ...] = (), every_stack: bool = False) -> Sample:
         """`before` is a command that runs the launcher."""
+        return self.run([*before, *LAUNCHER, command, *(() if every_stack else ("-s", self.stack)), *words])
+
+    def run(self, argv: Sequence[object]) -> Sample:
         self.relay.reset()
-        stack = () if every_stack else ("-s", self.stack)
-        sample = measure.run([*before, *LAUNCHER, command, *stack, *words], self.rig.root, self.env)
+        sample = measure.run(argv, self.rig.root, self.env)
         sample.connections, sample.ssh_bytes = self.relay.connections.copy(), self.relay.uploaded.total()
         return sample
 

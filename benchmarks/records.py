@@ -17,9 +17,9 @@ RUNS = 1000
 TARGET = 2.0  # seconds
 
 
-def write(bucket: Bucket) -> None:
+def write(bucket: Bucket, numbers: range = range(RUNS)) -> None:
     """The worst case: each run had machines of its own, and was preempted twice."""
-    for number in range(RUNS):
+    for number in numbers:
         cluster = samples.cluster(stack="old", lease=Lease(id=f"lease{number}", opened=number * 6000))
         store_all(bucket, *preempted_twice(cluster, f"run-{number}", number * 6000), journal=False)
 

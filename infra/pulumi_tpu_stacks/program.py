@@ -1,5 +1,6 @@
 """The program of the stacks that `tpus init` sets up: a stack's config chooses a component and its arguments."""
 
+import gc
 import re
 from typing import Any
 
@@ -17,6 +18,7 @@ from pulumi_tpu_stacks.components import Base, GpuVms, LocalHosts, Tpu
 
 
 def main() -> None:
+    gc.set_threshold(200_000)  # Google's provider defines thousands of classes, and leaves little garbage
     drop_fresh_salt(pulumi.get_stack())
     settings = Settings(get_config_env() | (pulumi.runtime.config.CONFIG.get() or {})).values
     with context.plain_errors():

@@ -83,7 +83,7 @@ def create_notify_secret(accounts: Accounts, watcher: Account, limits: Account, 
 
 def create_subnet(
     name: str, project: str, network: Input[str], region: str, opts: ResourceOptions
-) -> tuple[gcp.compute.Subnetwork, Resource]:
+) -> "tuple[gcp.compute.Subnetwork, Resource]":  # quoted, as a TPU stack need not spend a second on loading gcp.compute
     """In a region that has Cloud Run, with the rule that lets SSH in from it, whatever `sshSourceRanges` says."""
     subnet = gcp.compute.Subnetwork(
         "subnet-watcher",

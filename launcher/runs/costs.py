@@ -1,6 +1,7 @@
 """What stacks and runs have cost."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -23,9 +24,10 @@ from launcher.runs import cost_audit
 def cost(project: Project, stack: str | None = None, since: float | None = None) -> CostReport:
     """One stack, or every stack in every bucket that the project has used."""
     buckets, name, owner = scope(project, stack)
-    times = [each for bucket in buckets for each in watcher_time.read(bucket, owner)]
+    reading = meanwhile(lambda: [each for bucket in buckets for each in watcher_time.read(bucket, owner)])
+    report, times = cost_and_runs(project, buckets, name, owner, since)[0], reading.result()
     return replace(
-        cost_and_runs(project, buckets, name, owner, since)[0],
+        report,
         watcher_hours=sum(each.hours(since or 0) for each in times),
         watcher_usd=sum(each.hours(since or 0) * each.hourly for each in times),
     )
@@ -41,12 +43,12 @@ def cost_and_runs(
     notes: list[str] = []
     removed: list[History] = []
     for bucket in buckets:
-        present = histories(bucket)
+        # Settling a run may add to the ledger, but only for a lease that the audit reads again.
+        present, entries = bucket.together(partial(histories, bucket), partial(ledger.read, bucket, name))
         removed += [each for each in removed_runs.read(bucket, present) if _is_wanted(each, owner, since)]
         found = [each for each in present if _is_wanted(each, owner, since)]
         found = cost_audit.settled(project, bucket, found)
         audit = cost_audit.Audit(bucket, found, notes)
-        entries = ledger.read(bucket, name)
         leases |= audit.check(cost_audit.by_lease(entry for entry in entries if owner in (None, entry.owner)))
         curves |= cost_audit.curves(bucket, found)
         runs += [(bucket, history) for history in found]

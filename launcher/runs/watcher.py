@@ -21,6 +21,8 @@ from launcher.runs.executor import Executor
 from launcher.runs.observer import Driver, Observer
 from launcher.runs.recorder import Overtaken
 
+FIRST_PAUSE = 0.25  # seconds between looks; it doubles until it is the usual one
+
 
 def _outage(error: Unavailable | OSError) -> str:
     """What to say of an error that can pass. A full disk is one: the run's machines still need their watcher."""
@@ -43,6 +45,7 @@ class Watcher:
         self.observer = Observer(driver, self.clock, timeouts)
         self.executor = Executor(journal, self.observer, self.presence)
         self.planned: Action | None = None  # needs no look at the journal or the machines first
+        self.pause = FIRST_PAUSE / 2
         self.warned, self.shown_at = "", -math.inf
 
     @property
@@ -162,12 +165,13 @@ class Watcher:
         return decide.decide(submission, self.observer.observe(submission, fresh=True), self.timeouts, self.clock.now())
 
     def _pause(self, passive: bool, give_up: float) -> bool:
-        """False if the time is up."""
+        """False if the time is up. The first pauses are short, as a job that is killed or broken ends at once."""
         if passive:
             self.presence.leave()
         left = give_up - self.clock.now()
         if left > 0:
-            self.clock.sleep(min(self.timeouts.poll, left))
+            self.pause = min(2 * self.pause, self.timeouts.poll)
+            self.clock.sleep(min(self.pause, left))
         return left > 0
 
     def _warn(self, wait: Wait, passive: bool) -> None:

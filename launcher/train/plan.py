@@ -52,6 +52,7 @@ class LaunchPlan:
     uploaded: Uploaded | None = None
     detach: bool = False  # the command is not going to stay with the run
     latest_run: str | None = None  # the stack's, when the plan was made
+    has_history: bool = False  # the run is resumed, or takes the name of one that never started
 
     @property
     def is_queued(self) -> bool:
@@ -76,7 +77,7 @@ def _is_queued(options: Options) -> bool:
 
 
 def plan(stack: PulumiStack, given: Options, detach: bool = False) -> LaunchPlan:
-    project, earlier = stack.project, None
+    project, earlier, has_history = stack.project, None, bool(given.resume)
     check(given)
     cluster = latest_run = None
     if not (given.up or _is_queued(given)):
@@ -91,8 +92,10 @@ def plan(stack: PulumiStack, given: Options, detach: bool = False) -> LaunchPlan
         options = inherited(given, earlier, project.root)
     else:
         options = check(with_defaults(given, project.root))
-        if options.name and not (taken := Journal(bucket, options.name)).refresh().is_name_free:
-            raise name_taken(taken)
+        if options.name:
+            if not (taken := Journal(bucket, options.name)).refresh().is_name_free:
+                raise name_taken(taken)
+            has_history = bool(taken.history.events)
     if options.up:
         project.check_program()
     if cluster is None:
@@ -104,7 +107,7 @@ def plan(stack: PulumiStack, given: Options, detach: bool = False) -> LaunchPlan
     check_command(command, options.resume_arg)
     kept = Uploaded(earlier.bundle, earlier.commit, earlier.data) if earlier and not gathered else None
     planned = LaunchPlan(
-        stack, options, run, command, gathered, earlier, cluster, kept, detach or options.queue, latest_run
+        stack, options, run, command, gathered, earlier, cluster, kept, detach or options.queue, latest_run, has_history
     )
     if options.data:
         can_mount = cluster.mount_bucket if cluster else getattr(stack.config(), "mount_bucket", None) is not False

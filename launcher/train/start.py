@@ -222,7 +222,7 @@ class _Start:
 
     def _free_journal(self, cluster: Cluster) -> Journal:
         journal = Journal(open_bucket(cluster.store), self.plan.run)
-        if self.options.name or self.plan.earlier:  # a name that is made up is new
+        if self.plan.has_history:  # else it is new, or its first event cannot be written
             history = journal.refresh()
             if not (history.is_name_free or (self.plan.earlier and history.submission.closed)):
                 raise name_taken(journal)

@@ -240,3 +240,9 @@ def test_housekeeping_keeps_the_latest_few_and_whatever_is_unsaved(tmp_path):
     left = [sorted(int(path.name) for path in kind.iterdir()) for kind in kinds]
     assert left == [[2, *latest], list(range(20 - 2 * housekeeping.KEPT, 20)), [0, *latest], latest]
     assert list(paths.spares.iterdir()) == [spare]
+
+
+def test_the_program_of_a_tpu_stack_does_not_load_the_slow_compute_package():
+    modules = ", ".join(f"pulumi_tpu_stacks.{name}" for name in ("program", "tpu", "limits", "metadata", "watcher"))
+    code = f"import sys, {modules}; sys.exit('pulumi_gcp.compute.instance' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
