@@ -1,5 +1,7 @@
 """The machines' private network. From outside, only SSH is let in."""
 
+from __future__ import annotations  # so that a TPU stack does not spend a second on loading gcp.compute
+
 import ipaddress
 
 import pulumi_gcp as gcp

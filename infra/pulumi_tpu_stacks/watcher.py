@@ -1,5 +1,7 @@
 """The cloud watcher: its account, secret and subnet in the base, and a Cloud Run job in each stack of machines."""
 
+from __future__ import annotations  # so that a TPU stack does not spend a second on loading gcp.compute
+
 from pathlib import Path
 
 import pulumi_gcp as gcp
@@ -83,7 +85,7 @@ def create_notify_secret(accounts: Accounts, watcher: Account, limits: Account, 
 
 def create_subnet(
     name: str, project: str, network: Input[str], region: str, opts: ResourceOptions
-) -> "tuple[gcp.compute.Subnetwork, Resource]":  # quoted, as a TPU stack need not spend a second on loading gcp.compute
+) -> tuple[gcp.compute.Subnetwork, Resource]:
     """In a region that has Cloud Run, with the rule that lets SSH in from it, whatever `sshSourceRanges` says."""
     subnet = gcp.compute.Subnetwork(
         "subnet-watcher",

@@ -9,6 +9,7 @@ from launcher.bucket import open_bucket
 from launcher.bucket.base import Bucket
 from launcher.common import clock
 from launcher.common.errors import StackNotUp, UsageError
+from launcher.common.meanwhile import meanwhile
 from launcher.cost import ledger, removed_runs, watcher_time
 from launcher.cost import report as pricing
 from launcher.cost.records import LedgerEntry
