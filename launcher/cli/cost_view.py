@@ -78,12 +78,19 @@ def _billing_state(stack: StackCost) -> str:
     return words.get(last.cause) or ("not confirmed" if last.cause == "unconfirmed" else f"released ({last.cause})")
 
 
+def _accelerators(stack: StackCost) -> str:
+    """Those that billed. A lease in which none did shows the one that it asked for."""
+    return ", ".join(
+        dict.fromkeys(name for lease in stack.leases for name in lease.accelerators or [lease.accelerator])
+    )
+
+
 def _print_stacks(report: CostReport) -> None:
     names = Counter(stack.stack for stack in report.stacks)
     rows = [
         (
             f"{stack.stack} ({stack.owner})" if names[stack.stack] > 1 else stack.stack,
-            ", ".join(dict.fromkeys(lease.accelerator for lease in stack.leases)),
+            _accelerators(stack),
             duration(stack.hours * 3600),
             wording.amount(stack),
             wording.amount(stack.outside_runs),
@@ -102,7 +109,7 @@ def _print_runs(runs: tuple[RunCost, ...], by: str | None) -> None:
             name,
             attempt,
             part.stack,
-            part.state,
+            wording.state(part) if isinstance(part, RunCost) else part.state,
             *times,
             wording.percent(wording.goodput(part)),
             wording.amount(part),

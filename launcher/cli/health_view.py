@@ -9,9 +9,9 @@ from itertools import pairwise
 from launcher.cli.output import printable, table_lines
 from launcher.common.units import dollars, duration, size
 from launcher.cost import wording
+from launcher.cost.wording import NOT_RECOVERING
 from launcher.runs.health import NOBODY_WATCHES, Health
 from launcher.runs.host_health import HostHealth
-from launcher.runs.status import NOT_RECOVERING
 
 CHART_ROWS = 8
 HEALTHY_STATES = ("running", "done")

@@ -21,7 +21,7 @@ def print_runs(runs: Sequence[RunCost]) -> None:
         (
             run.run,
             run.stack,
-            run.state,
+            wording.state(run),
             minute(run.start),
             duration(run.time.total),
             sum(each.attempt is not None for each in run.attempts),
@@ -67,7 +67,7 @@ def print_comparison(found: "Comparison") -> None:
 
 
 def print_run(run: RunReport) -> None:
-    print(printable(f"Run {run.run}: {run.state}" + (f"; {run.detail}" if run.detail else "")))
+    print(printable(f"Run {run.run}: {wording.state(run)}" + (f"; {run.detail}" if run.detail else "")))
     for label, value in wording.facts(run):
         print(printable(f"  {label + ':':<10}{value}"))
     print(f"  {'Time:':<10}{wording.time_split(run.time)}\n")

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 
 def _run_lines(run: "RunStatus") -> list[str]:
+    from launcher.cost.wording import NOT_RECOVERING
     from launcher.history.presence import EXPIRY
-    from launcher.runs.status import NOT_RECOVERING
 
     ago = run.last_watched and clock.now() - run.last_watched
     has_watcher = (ago is not None and ago < EXPIRY) or (run.watcher and not run.watcher_problem)
@@ -62,7 +62,7 @@ def _watcher(row: "RunRow") -> str | None:
 
 
 def _state(row: "RunRow") -> str:
-    from launcher.runs.status import NOT_RECOVERING
+    from launcher.cost.wording import NOT_RECOVERING
 
     if row.due:
         return _state_in_queue(row.due)

@@ -68,6 +68,7 @@ def lease_cost(entries: Sequence[LedgerEntry], now: float, since: float = 0) -> 
     """What one lease has cost, from its entries in time order."""
     spans, last = billing.spans(entries, now), entries[-1]
     ongoing = bool(spans) and spans[-1].ongoing
+    starts = {span.start for span in spans if span.end > since}
     return LeaseCost(
         **_fields(bill(spans, since)),
         lease=last.lease.id,
@@ -78,6 +79,7 @@ def lease_cost(entries: Sequence[LedgerEntry], now: float, since: float = 0) -> 
         billing_now=ongoing,
         hourly_usd=last.price.hourly,
         price_dates=tuple(sorted({s.price.date for s in spans if s.end > since and s.price.source != "hourlyRate"})),
+        accelerators=tuple(dict.fromkeys(entry.accelerator for entry in entries if entry.share and entry.at in starts)),
     )
 
 

@@ -43,13 +43,14 @@ class TimeSplit(Value, frozen=True, kw_only=True):
 
 class LeaseCost(Bill, frozen=True, kw_only=True):
     lease: str
-    accelerator: str
+    accelerator: str  # the latest
     opened: float
     ended: float | None  # when it last billed; None while it does, or if it never did
     cause: str  # why its billing last changed, such as "created", "preempted" or "destroy"
     billing_now: bool
     hourly_usd: float | None
     price_dates: tuple[str, ...]  # of the listed prices that were used
+    accelerators: tuple[str, ...] = ()  # all that billed, in order
 
 
 class StackCost(Bill, frozen=True, kw_only=True):
@@ -92,6 +93,7 @@ class RunCost(Bill, frozen=True, kw_only=True):
     loss: str | None = None
     rehearsal: bool = False
     removed: bool = False  # by `clean`, so that only its cost is left
+    unwatched: bool = False  # its state is recovering, but no watcher is at work and none will start
 
 
 class CostReport(Value, frozen=True, kw_only=True):

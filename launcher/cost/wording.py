@@ -4,6 +4,11 @@ from launcher.common.units import dollars, duration, instant, minute
 from launcher.cost.types import ACTIVITIES, AttemptCost, Bill, CostReport, RunCost, RunReport, TimeSplit
 
 ATTEMPT_COLUMNS = ("Attempt", "Machines", "Started", "Duration", "Steps", "Loss", "Goodput", "Cost", "Verdict")
+NOT_RECOVERING = "interrupted"  # shown in place of `recovering` where no watcher is at work, and none will start
+
+
+def state(run: RunCost) -> str:
+    return NOT_RECOVERING if run.unwatched else run.state
 
 
 def amount(bill: Bill) -> str:

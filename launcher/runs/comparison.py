@@ -61,7 +61,7 @@ def result_rows(comparison: Comparison) -> list[tuple[str, ...]]:
     """A label, and then a cell for each run."""
     runs = comparison.runs
     return [
-        ("state", *(run.state for run in runs)),
+        ("state", *(wording.state(run) for run in runs)),
         ("step", *("-" if run.step is None else str(run.step) for run in runs)),
         ("loss", *(wording.loss(run.loss) for run in runs)),
         ("duration", *(duration(run.time.total) for run in runs)),

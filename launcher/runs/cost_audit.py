@@ -58,6 +58,16 @@ def settled(project: Project, bucket: Bucket, runs: Sequence[History]) -> list[H
         return [future.result() if future else history for future, history in zip(pending, runs, strict=True)]
 
 
+def is_unwatched(bucket: Bucket, history: History) -> bool:
+    """Whether the run needs recovering, with no watcher at work and none that will start."""
+    if history.state != "recovering":
+        return False
+    from launcher.runs.status import watch_of
+
+    watch = watch_of(bucket, history)
+    return not (watch.is_alive or (watch.watcher and not watch.problem))
+
+
 def curves(bucket: Bucket, runs: Iterable[History], every: bool = False) -> dict[str, dict[int, Points]]:
     """Loss curves by run id and attempt. Short of `every`, only the live attempts', whose steps no event has yet."""
     found: dict[str, dict[int, Points]] = defaultdict(dict)
@@ -145,6 +155,7 @@ class RunLedger:
     leases: dict[str, list[LedgerEntry]]
     curves: dict[int, Points]
     notes: list[str] = field(default_factory=list)
+    unwatched: bool = False
 
     @classmethod
     def read(cls, bucket: Bucket, history: History) -> Self:
@@ -160,6 +171,7 @@ class RunLedger:
         run_ledger = cls.read(bucket, *settled(project, bucket, [history]))
         if not run_ledger.history.submission.closed:
             run_ledger.leases = Audit(bucket, [run_ledger.history], run_ledger.notes).check(run_ledger.leases)
+            run_ledger.unwatched = is_unwatched(bucket, run_ledger.history)
         return run_ledger
 
     def cost(self, since: float | None = None, now: float | None = None) -> CostReport:
@@ -167,4 +179,5 @@ class RunLedger:
             self.leases, [self.history], {self.history.spec.id: self.curves}, now or clock.now(), since
         )
         total = pricing.added(report.runs)
-        return replace(report, total_usd=total.usd, total=total, stacks=(), notes=tuple(self.notes))
+        runs = tuple(replace(run, unwatched=self.unwatched) for run in report.runs)
+        return replace(report, total_usd=total.usd, total=total, stacks=(), runs=runs, notes=tuple(self.notes))

@@ -55,7 +55,9 @@ def cost_and_runs(
         runs += [(bucket, history) for history in found]
     runs.sort(key=lambda run: run[1].submission.opened.at)
     report = pricing.report(leases, [history for _, history in runs], curves, clock.now(), since, owner, removed)
-    return replace(report, notes=tuple(notes)), runs
+    left = {(each.spec.run, each.spec.cluster.stack) for bucket, each in runs if cost_audit.is_unwatched(bucket, each)}
+    marked = tuple(replace(run, unwatched=run.end is None and (run.run, run.stack) in left) for run in report.runs)
+    return replace(report, runs=marked, notes=tuple(notes)), runs
 
 
 def _is_wanted(history: History, owner: str | None, since: float | None) -> bool:

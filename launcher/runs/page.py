@@ -43,7 +43,7 @@ def head(title: str, style: str = "") -> str:
 def render(run: RunReport) -> str:
     facts = "".join(f"<dt>{label}</dt><dd>{escape(value)}</dd>" for label, value in wording.facts(run))
     return f"""{head(f"Run {run.run}")}
-<div class="soft">{escape(run.state.capitalize() + (f": {run.detail}" if run.detail else ""))}</div>
+<div class="soft">{escape(wording.state(run).capitalize() + (f": {run.detail}" if run.detail else ""))}</div>
 <dl>{facts}</dl>
 <h2>Loss</h2>{_loss_chart(run)}
 <h2>Where the time went</h2>{_time_bar(run)}

@@ -16,8 +16,6 @@ from launcher.history.status import progress_host
 from launcher.host.layout import RunKeys
 from launcher.runs.session import Session
 
-NOT_RECOVERING = "interrupted"  # shown in place of `recovering` where no watcher is at work, and none will start
-
 
 class RunStatus(Value, frozen=True, kw_only=True):
     name: str

@@ -10,13 +10,16 @@ import pytest
 from msgspec.structs import replace
 
 from launcher.bucket import open_bucket
-from launcher.cli import COMMANDS, SECTIONS, experiments, output, status
+from launcher.cli import COMMANDS, SECTIONS, cost_view, experiments, output, runs_view, status
 from launcher.common.home import local_bucket
 from launcher.common.progress import log, phase
+from launcher.common.records import encode
 from launcher.cost import wording
 from launcher.experiments.results import Finding, Rehearsal
+from launcher.history.events import Beat
+from launcher.host.layout import RunKeys
 from launcher.machines import connect
-from launcher.runs import announce
+from launcher.runs import announce, costs
 from launcher.runs.cost_audit import RunLedger
 from launcher.runs.driver import StackDriver
 from launcher.runs.session import Session
@@ -69,6 +72,20 @@ def test_status_gives_a_price_only_for_machines_that_bill():
 )
 def test_a_run_is_recovering_only_if_a_watcher_is_or_will_be_at_work(more, state):
     assert status._run_lines(replace(PREEMPTED, **more))[0] == f"Run run: {state}"
+
+
+@pytest.mark.parametrize(("is_watched", "state"), [(False, "interrupted"), (True, "recovering")])
+def test_runs_and_cost_say_recovering_only_if_a_watcher_is_at_work(is_watched, state, monkeypatch, capsys):
+    bucket = open_bucket(local_bucket())
+    story = Story(samples.cluster(store=bucket.url), 0).start(10).end(20, "preempted")
+    store_all(bucket, story)
+    if is_watched:
+        bucket.write(RunKeys("run").watched, encode(Beat(at=time.time(), computer="laptop")))
+    monkeypatch.setattr(Session, "settle", lambda self: self.history)
+    for report in (costs.cost_and_runs(None, [bucket])[0], costs.cost_of_run(None, bucket, story)):
+        runs_view.print_runs(report.runs)
+        cost_view.print_report(report, "run")
+        assert (capsys.readouterr().out.count(state), report.runs[0].state) == (2, "recovering")
 
 
 def test_a_limit_says_what_it_will_delete():

@@ -131,3 +131,12 @@ def test_the_parts_always_add_up(attempts, release, since):
     assert sum(each.usd for run in found.runs for each in run.attempts) + outside == pytest.approx(found.total_usd)
     for run in found.runs:
         assert run.time.total == pytest.approx(run.end - max(since, run.start))
+
+
+def test_a_lease_names_each_accelerator_that_billed():
+    asked, other = replace(POD, accelerator="v6e-16"), replace(POD, accelerator="v5litepod-16")
+    ticks = [tick(asked, 0, 0, "requested"), tick(POD, 10, 1, "created"), tick(POD, 100, 0, "preempted")]
+    ticks.append(tick(other, 200, 1, "created"))
+    (lease,) = report(ticks).stacks[0].leases
+    assert (lease.accelerator, lease.accelerators) == ("v5litepod-16", (POD.accelerator, "v5litepod-16"))
+    assert report(ticks, since=150).stacks[0].leases[0].accelerators == ("v5litepod-16",)
