@@ -24,7 +24,8 @@ def _setting(folder: Path, key: str) -> str:
     """A top-level key of the folder's Pulumi.yaml, if any. It spares every command a YAML library's load time."""
     file = folder / "Pulumi.yaml"
     text = file.read_text("utf-8-sig", errors="replace") if file.is_file() else ""
-    return found[1] if (found := re.search(rf"""^{key}: *["']?([^\s"'#]+)""", text, re.MULTILINE)) else ""
+    found = re.search(rf"""^["']?{key}["']?[ \t]*:[ \t]*["']?([^\s"'#]+)""", text, re.MULTILINE)
+    return found[1] if found else ""
 
 
 def _uses_our_components(folder: Path) -> bool:
@@ -60,6 +61,9 @@ class Project:
     def find(cls, start: Path | None = None) -> Self:
         project = cls.search(start)
         if project is None:
+            file = (start or Path.cwd()) / "Pulumi.yaml"
+            if file.is_file() and not _setting(file.parent, "name"):
+                raise UsageError(f"{file} names no project. Save it as UTF-8, with the unindented line: name: {NAME}")
             raise UsageError(
                 f"No {NAME} project in {start or Path.cwd()} or above it. In your project's folder, run: tpus init"
             )

@@ -1,6 +1,5 @@
 """Reading and editing Pulumi's YAML files."""
 
-import codecs
 import io
 import json
 import os
@@ -15,15 +14,20 @@ from launcher.common.naming import NAME
 from launcher.host.files import write_atomically
 from launcher.project.root import Project
 
+BOM = "\ufeff"
 _SALT = re.compile(rb"^encryptionsalt:.*\n", re.MULTILINE)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Every value is read as text, which is how Pulumi hands config to the program."""
     from ruamel.yaml import YAML, BaseConstructor, YAMLError
+    from ruamel.yaml.reader import ReaderError
 
     class Constructor(BaseConstructor):
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            if odd := [key for key, _ in node.value if not isinstance(key.value, str)]:
+                line = odd[0].start_mark.line + 1
+                raise UsageError(f"{path}, line {line}: a key must be a name. Fill in any {{{{ placeholder }}}} there.")
             keys = [str(key.value).removeprefix(f"{NAME}:") for key, _ in node.value]
             if twice := [key for key in keys if keys.count(key) > 1]:
                 raise UsageError(f"{path} sets {twice[0]} twice. Remove one.")
@@ -33,8 +37,15 @@ def read_yaml(path: Path) -> dict[str, Any]:
     yaml.Constructor = Constructor
     try:
         value = yaml.load(path.read_bytes())
+    except ReaderError as error:
+        raise UsageError(f"{path} is not UTF-8 text, or holds a control character. Save it as UTF-8.") from error
     except YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Correct it.") from error
+        mark, problem = getattr(error, "context_mark", None), getattr(error, "problem", error)
+        lines = sorted({each.line + 1 for each in (mark, getattr(error, "problem_mark", None)) if each})
+        raise UsageError(
+            f"{path} is not valid YAML, in line {' to '.join(map(str, lines))}: {problem}. "
+            "Write each key as `key: value`, and indent with spaces."
+        ) from error
     if not isinstance(value, dict | None):
         raise UsageError(f"{path} must hold keys and values, as stacks/Pulumi.local.yaml does. Correct it.")
     return value or {}
@@ -48,10 +59,13 @@ def write_yaml(path: Path, settings: Mapping[str, Any]) -> None:
 def edit(path: Path, changes: Mapping[str, str | None]) -> None:
     """Set the project's own config keys, or remove those whose value is None. Comments and quotes stay."""
     from ruamel.yaml import YAML
+    from ruamel.yaml.reader import Reader
 
+    encoding = str(Reader(path.read_bytes()).encoding)  # YAML may be in UTF-16
+    original = path.read_bytes().decode(encoding)
     yaml = YAML()
     yaml.preserve_quotes, yaml.width = True, 4096
-    document = yaml.load(path.read_text("utf-8-sig"))
+    document = yaml.load(path.read_text(encoding))
     config = document["config"]
     indent = 2 if config.fa.flow_style() else config.lc.col
     yaml.indent(mapping=indent, sequence=indent + 2, offset=indent)
@@ -62,10 +76,10 @@ def edit(path: Path, changes: Mapping[str, str | None]) -> None:
         elif key in config:
             _remove(config, key)
 
-    original = path.read_bytes()
-    text = io.StringIO(newline="\r\n" if b"\r\n" in original else "\n")
+    text = io.StringIO(newline="\r\n" if "\r\n" in original else "\n")
+    text.write(BOM if original.startswith(BOM) else "")
     yaml.dump(document, text)
-    write_atomically(path, text.getvalue().encode("utf-8-sig" if original.startswith(codecs.BOM_UTF8) else "utf-8"))
+    write_atomically(path, text.getvalue().encode(encoding))
 
 
 # ruamel.yaml attaches a comment to the value before it, even one on a line of its own, and drops it with that value.

@@ -109,3 +109,16 @@ def test_a_lock_from_another_computer_is_never_taken_for_dead():
     assert not Locked("created by ada@elsewhere (pid 999999999) at 2026").is_abandoned
     assert not Locked("[409] Conflict: Another update is currently in progress.").is_abandoned
     assert Locked(f"created by ada@{os.uname().nodename} (pid {os.getpid()}) at 2026").is_abandoned  # a reused id
+
+
+@pytest.mark.parametrize("line", ['"name": "tpu-stacks"', "name : tpu-stacks", "name:\ttpu-stacks"])
+def test_the_projects_name_is_read_however_it_is_spaced_or_quoted(tmp_path, line):
+    (tmp_path / "Pulumi.yaml").write_text(f"runtime:\n  name: python\n{line}\n")
+    assert Project.find(tmp_path).name == "tpu-stacks"
+
+
+@pytest.mark.parametrize("data", [b"", b"Name: tpu-stacks", "name: tpu-stacks".encode("utf-16")])
+def test_a_project_file_with_no_readable_name_is_named_as_the_cause(tmp_path, data):
+    (tmp_path / "Pulumi.yaml").write_bytes(data)
+    with pytest.raises(UsageError, match="names no project"):
+        Project.find(tmp_path)

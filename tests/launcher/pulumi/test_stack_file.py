@@ -87,3 +87,24 @@ def test_a_mistake_in_the_file_is_named(path, text, message):
     path.write_text(text)
     with pytest.raises(UsageError, match=message):
         stack_file.read_yaml(path)
+
+
+def test_a_file_in_utf_16_is_edited_and_stays_so(path):
+    path.write_bytes("config:\r\n  accelerator: t4 # café\r\n".encode("utf-16"))
+    stack_file.edit(path, {"accelerator": "l4"})
+    assert path.read_bytes() == "config:\r\n  accelerator: l4 # café\r\n".encode("utf-16")
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        ("# café".encode("cp1252"), "Save it as UTF-8"),
+        (b"config:\n\tspot: true", "in line 2: found character"),
+        (b"config:\n  spot: true\n  maxHours:1\n", "in line 3 to 4: could not find expected ':'"),
+        (b"config:\n  accelerator: {{ kind }}", "line 2: a key must be a name"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_refused_with_its_cause(path, data, said):
+    path.write_bytes(data)
+    with pytest.raises(UsageError, match=said):
+        stack_file.read_yaml(path)
