@@ -1,13 +1,29 @@
 """The defaults that a project sets under `[tool.tpu-stacks]` in its pyproject.toml."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from launcher.common.errors import UsageError, suggestion
 from launcher.common.naming import NAME
 from launcher.options import values
 from launcher.options.declared import OPTIONS, TYPES, StrPath, Variables, key_of
+
+# The keys of other tools that the launcher reads, with their types. A table comes before its keys.
+_READ_KEYS: dict[str, Any] = {
+    "project": dict,
+    "project.name": str,
+    "project.dependencies": list[str],
+    "project.dynamic": list[str],
+    "project.optional-dependencies": dict,
+    "build-system": dict,
+    "build-system.build-backend": str,
+    "tool.uv.default-groups": list[str] | Literal["all"],
+    "tool.uv.index": list[dict[str, Any]],
+    "tool.uv.workspace.members": list[str],
+    "tool.uv.workspace.exclude": list[str],
+}
 
 
 def project_defaults(root: Path) -> dict[str, Any]:
@@ -25,7 +41,8 @@ def project_defaults(root: Path) -> dict[str, Any]:
             raise UsageError(f"{where} has an unknown key, {key}.{advice}")
         kind = TYPES[names[key]]
         if kind is Variables and isinstance(value, dict):
-            value = {name: str(each) if type(each) in (int, float) else each for name, each in value.items()}
+            as_written = read_toml(path, parse_float=str)["tool"][NAME][key]  # so that 3.10 does not become 3.1
+            value = {name: str(each) if type(each) is int else each for name, each in as_written.items()}
         try:
             value = values.read(key, value, kind)
         except UsageError as error:
@@ -34,15 +51,31 @@ def project_defaults(root: Path) -> dict[str, Any]:
     return defaults
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
     if not path.is_file():
         return {}
     import tomllib
 
     try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
+        document = tomllib.loads(path.read_text("utf-8-sig"), parse_float=parse_float)
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML in UTF-8: {error}. Fix it, then try again.") from error
+    for key, kind in _READ_KEYS.items():
+        _check_key(path, document, key, kind)
+    return document
+
+
+def _check_key(path: Path, document: dict[str, Any], key: str, kind: Any) -> None:
+    *tables, name = key.split(".")
+    for table in tables:
+        document = inner if isinstance(inner := document.get(table), dict) else {}
+    if name in document:
+        try:
+            values.typed(key, document[name], kind)
+        except UsageError as error:
+            raise UsageError(f"{path}: {error} Fix that value.") from error
+    elif alike := [written for written in document if written.lower() == name]:
+        raise UsageError(f"{path} has {'.'.join([*tables, alike[0]])}, which would be ignored. Spell it {key}.")
 
 
 def _our_table(path: Path) -> Any:

@@ -37,8 +37,9 @@ def _table(document: dict[str, Any], *keys: str) -> dict[str, Any]:
 
 def text_of(tree: Tree, path: str) -> str:
     """pip also reads the UTF-16 that `pip freeze >` writes in PowerShell."""
-    data = Path(tree.entries[path].source).read_bytes()
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    file = Path(tree.entries[path].source)
+    is_utf_16 = file.read_bytes().startswith((b"\xff\xfe", b"\xfe\xff"))
+    return file.read_text("utf-16" if is_utf_16 else "utf-8-sig", errors="replace")
 
 
 def lists_behind(tree: Tree, source: str, pip: Sequence[str]) -> list[str]:

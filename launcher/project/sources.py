@@ -11,6 +11,7 @@ import msgspec
 
 from launcher.common.errors import UsageError
 from launcher.common.naming import NAME
+from launcher.common.progress import log
 from launcher.history.events import Packages
 from launcher.options.declared import MAX_SYNC_MB
 from launcher.options.merge import Options
@@ -99,15 +100,23 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
+def _pinned_python(text: str) -> str | None:
+    """The minor version in a `.python-version`, as pyenv, uv or `python --version` write it."""
+    text = re.sub(r"#.*", "", text).strip()
+    if found := re.search(r"""^\s*["']?(?:c?python[-@ ]?|v|==)?(3\.\d+)""", text, re.MULTILINE | re.IGNORECASE):
+        return found[1]
+    if text:
+        log.warning("Ignoring .python-version, since %r is not a version such as 3.12. Use --python.", text[:60])
+    return None
+
+
 def _pythons(tree: Tree, source: str) -> list[str]:
     """`.python-version`, else those of the launcher's own version and the ones before it that the project allows."""
     versions = python_version.candidates()
     if "/" in source:  # the built-in trainer's list
         return versions
-    if ".python-version" in tree.entries and (
-        pinned := re.search(r"^\s*(3\.\d+)", text_of(tree, ".python-version"), re.M)
-    ):
-        return [pinned[1]]
+    if ".python-version" in tree.entries and (pinned := _pinned_python(text_of(tree, ".python-version"))):
+        return [pinned]
     required = read_toml(tree.root / "pyproject.toml").get("project", {}).get("requires-python")
     if not required:
         return versions

@@ -91,3 +91,9 @@ def test_a_table_that_would_be_ignored_is_refused(tmp_path, text, said):
     (tmp_path / "pyproject.toml").write_text(text)
     with pytest.raises(UsageError, match=said):
         with_defaults(Options(), tmp_path)
+
+
+def test_a_number_in_env_keeps_its_spelling(tmp_path):
+    (tmp_path / "pyproject.toml").write_text("[tool.tpu-stacks]\nmax-cost = 2.50\nenv = {V = 3.10, LR = 1e-4}")
+    merged = with_defaults(Options(), tmp_path)
+    assert (merged.env, merged.max_cost) == ({"V": "3.10", "LR": "1e-4"}, 2.5)

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from launcher.common.errors import UsageError
+from launcher.common.progress import log
 from launcher.options.merge import Options
 from launcher.project.root import Project
 from launcher.project.sources import for_platform, gather
@@ -122,3 +123,39 @@ def test_a_login_gets_the_variables_that_it_names(tmp_path):
         tmp_path, {"pyproject.toml": f"[project]\n{needs}"}, secrets=("TOKEN",), env={"WHO": "me", "X": ""}
     )
     assert (found.logins, found.env) == (("https://${WHO}:${TOKEN}@example.com",), {"WHO": "me"})
+
+
+@pytest.mark.parametrize(
+    "text", ["cpython-3.11.9-linux-x86_64-gnu", "cpython@3.11", "python3.11", "Python 3.11.4", "# 3.9\r3.11\r3.10"]
+)
+def test_a_pinned_python_is_read_in_each_spelling(tmp_path, text):
+    assert packages(tmp_path, {".python-version": text}).python == "3.11"
+
+
+def test_a_pin_that_is_no_version_is_ignored_with_a_warning(tmp_path, monkeypatch):
+    warned = []
+    monkeypatch.setattr(log, "warning", lambda text, *values: warned.append(text % values))
+    assert packages(tmp_path, {".python-version": "my-env\n"}).python == "{}.{}".format(*sys.version_info)
+    assert ["'my-env' is not a version" in each for each in warned] == [True]
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_a_comment_in_requirements_ends_with_its_line(tmp_path, ending):
+    files = {"requirements.txt": f"# ours{ending}git+https://x:${{GH}}@example.com/lib{ending}"}
+    assert packages(tmp_path, files, secrets=("GH",)).logins == ("https://x:${GH}@example.com",)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("[[project]]", "project has the wrong type"),
+        ('[project]\ndependencies = "six"', "project.dependencies has the wrong type"),
+        ('[tool.uv.index]\nurl = "https://example.com"', "tool.uv.index has the wrong type"),
+        ('[tool.uv.workspace]\nmembers = "libs/*"', "members has the wrong type"),
+        ('[Project]\ndependencies = ["six"]', "Spell it project"),
+        ('[project]\nDependencies = ["six"]', "Spell it project.dependencies"),
+    ],
+)
+def test_a_mistake_in_pyproject_is_named(tmp_path, text, said):
+    with pytest.raises(UsageError, match=said):
+        packages(tmp_path, {"pyproject.toml": text})
