@@ -82,10 +82,12 @@ def read_sets(path: Path) -> list[Parameters]:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Give a CSV or JSON Lines file.") from error
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not text in UTF-8. Save it as CSV UTF-8, or as JSON Lines.") from error
-    if len(text) > LARGEST_FILE or "\0" in text:
-        raise UsageError(f"{path} is over {LARGEST_FILE >> 20} MiB, or is not text in UTF-8. Give a CSV of parameters.")
-    source = str(path)
-    sets = _read_json(text, source) if text.lstrip().startswith(("{", "[")) else _read_table(text, source)
+    if "\0" in text:
+        raise UsageError(f"{path} is not text in UTF-8, as it holds a NUL. Save it as CSV UTF-8, or as JSON Lines.")
+    if len(text) > LARGEST_FILE:
+        raise UsageError(f"{path} is over {LARGEST_FILE >> 20} MiB, the limit for parameter sets. Split it.")
+    source, is_json = str(path), re.match(r"(\s*(#|//|```).*\n)*+\s*[{\[]", text)  # also below a comment, to name that
+    sets = _read_json(text, source) if is_json else _read_table(text, source)
     if not sets:
         raise UsageError(f"{source} holds no parameter set. Give a header such as lr,batch and then a row per run.")
     return sets
@@ -106,7 +108,7 @@ def _read_json(text: str, source: str) -> list[Parameters]:
         try:
             (value, end), (words, _) = plain.raw_decode(text, position), spelled.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            raise UsageError(f"{source} is not valid JSON Lines: {error}. Fix that line.") from error
+            raise UsageError(f"{source} is not valid JSON or JSON Lines: {error}. Fix that line.") from error
         for each, spelling in zip(value, words, strict=True) if isinstance(value, list) else [(value, words)]:
             if not (each and isinstance(each, dict)):
                 line = text.count("\n", 0, position) + 1
@@ -130,9 +132,11 @@ def _read_table(text: str, source: str) -> list[Parameters]:
         return []
     (first, names), *body = rows
     check_names([name for name in names if name], f"{source}, line {first}, which must be the header")
-    sets = []
+    sets, lines = [], text.split("\n")
     for line, cells in body:
         where, pairs = f"{source}, line {line}", list(itertools.zip_longest(names, cells, fillvalue=""))
+        if cells[0].startswith("#") and lines[line - 1].lstrip().startswith("#"):
+            raise UsageError(f"{where} starts with #, but a table has no comments. Remove it, or quote the value.")
         for name, cell in pairs:
             if cell and not name:
                 raise UsageError(

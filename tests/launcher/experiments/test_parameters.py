@@ -86,3 +86,18 @@ def test_parameters_and_placeholders_must_meet():
         parameters.check_used(["lr"], ["python t.py ${lr}"])
     with pytest.raises(UsageError, match=r"has \{lrr\}, and there is no such parameter. Did you mean lr"):
         parameters.check_used(["lr"], ["python", "t.py", "{lr}", "--also={lrr}"])
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [("lr,b\n1,2\n# 3,4\n", "line 3 starts with #"), ('// rates\n{"lr": 1, "b": 2}\n', "not valid JSON.*line 1")],
+)
+def test_a_comment_in_a_file_is_named_and_never_run(tmp_path, text, said):
+    (tmp_path / "sets").write_text(text)
+    with pytest.raises(UsageError, match=said):
+        read_sets(tmp_path / "sets")
+
+
+def test_a_quoted_value_may_start_like_a_comment(tmp_path):
+    (tmp_path / "sets").write_text('colour\n"#fff"\n')
+    assert read_sets(tmp_path / "sets") == [{"colour": "#fff"}]
