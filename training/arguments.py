@@ -127,6 +127,9 @@ def _value(key: str, text: str) -> Any:
 def _explain(problem: dict[str, Any]) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
+        if key in DEFAULTS:
+            section, _, leaf = key.partition(".")
+            return f"In a YAML file, write {key} as `{leaf}:`, indented under `{section}:`."
         known = list(DEFAULTS)
         same_leaf = [name for name in known if name.split(".")[-1] == key.split(".")[-1].lower()]
         sections = {name.split(".")[0] for name in known}

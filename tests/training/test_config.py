@@ -224,3 +224,9 @@ def test_libtpu_gets_its_generations_flags_and_the_users_own_stand(monkeypatch):
     assert flags(None) == flags(kinds.v3) == flags(kinds.v4) == "--xla_enable_async_all_gather=false"
     assert "vmem_limit_kib=98304" in flags(kinds.v6e) and flags(kinds.v6e).count("xla_enable_async_all_gather") == 1
     assert "collective_fusion" in flags(kinds.v5e) and "collective_fusion" not in flags(kinds.v5p)
+
+
+def test_a_dotted_key_in_a_file_is_told_where_it_goes(tmp_path):
+    (tmp_path / "a.yaml").write_text("optimizer.lr: 1e-3")
+    with pytest.raises(UserError, match="`lr:`, indented under `optimizer:`"):
+        arguments.parse([str(tmp_path / "a.yaml")])

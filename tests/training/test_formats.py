@@ -46,6 +46,7 @@ SPELLINGS = {
     "A.TXT": "é\r\nb\r\n\r\n".encode("utf-8-sig"),
     "a.txt.gz": gzip.compress("é\nb".encode()),
     "a.jsonl": LINE,
+    "excel.csv": 'sep=;\r\nid;text\r\n7;"é\nb"\r\n'.encode(),
     "A.JSONL": '\r\n{"Text": "é\\nb"}\r\n\r\n{"text": ""}\r\n'.encode("utf-8-sig"),
     "a.jsonl.xz": lzma.compress(LINE),
     "a.jsonl.zst": zstd(LINE),
@@ -240,3 +241,16 @@ def test_a_source_named_twice_is_refused(tmp_path, monkeypatch, again):
     Path("link.txt").symlink_to("a.txt")
     with pytest.raises(UserError, match=r"is named twice.*data\.weights"):
         load(f"data.train=[a.txt,'{again}']")
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl.gz", "a.parquet"])
+def test_a_git_lfs_pointer_is_not_taken_for_data(tmp_path, name):
+    (tmp_path / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 123456789\n")
+    with pytest.raises(UserError, match="git lfs pull"):
+        list(formats.read(formats.Piece(*files.find(str(tmp_path / name)))))
+
+
+def test_json_that_python_cannot_hold_is_a_bad_record(tmp_path):
+    (tmp_path / "a.jsonl").write_text(f'{{"id": {"1" * 5000}}}\n{{"text": "a"}}\n')
+    (_, bad), (_, good) = formats.read(formats.Piece(*files.find(str(tmp_path / "a.jsonl"))))
+    assert ("too long a number" in str(bad), good) == (True, {"text": "a"})

@@ -19,6 +19,7 @@ from training.errors import BadRecord, UserError
 
 CHARACTERS = 1 << 16  # of a text file in one record
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
+LARGEST_POINTER = 200  # bytes of the file that git leaves in place of data that is in Git LFS
 JSON_LINES = (".jsonl", ".ndjson")
 UNREADABLE = (".bin", ".npy", ".zip", ".tar", ".tgz", ".xlsx", ".tfrecord", ".pkl")
 # A row's line or number, and its fields, its text, or what is wrong with it.
@@ -69,6 +70,8 @@ def read(piece: Piece) -> Rows:
         raise UserError(f"{url} is not a format that the trainer reads. Convert it to text, JSON Lines or Parquet.")
     fs, path = filesystem(url)
     try:
+        if piece.file.size < LARGEST_POINTER and fs.cat_file(path).startswith(b"version https://git-lfs."):
+            raise UserError(f"{url} is a Git LFS pointer, and not the data. Fetch that with: git lfs pull")
         with fs.open(path, compression=compression) as file:
             if ending in (".parquet", ".arrow"):
                 yield from _table(file, ending, piece)
@@ -151,6 +154,8 @@ def _json_lines(lines: Iterator[str]) -> Rows:
             except json.JSONDecodeError as error:
                 advice = "Put one object on each line, or an array of them in a .json file."
                 yield number, BadRecord(f"not JSON ({error.msg}, column {error.colno}). {advice}")
+            except (ValueError, RecursionError):
+                yield number, BadRecord("its JSON is nested too deeply, or has too long a number. Remove the record.")
 
 
 def _json_array(text: str, url: str) -> Rows:
@@ -162,7 +167,8 @@ def _json_array(text: str, url: str) -> Rows:
 
 
 def _csv(lines: Iterator[str], url: str) -> Rows:
-    skipped, header = next(((n, line) for n, line in enumerate(lines) if line.strip(",;\t \n")), (0, ""))
+    before_header = re.compile(r"(sep=.)?[,;\t \n]*")  # Excel can name the separator in a first line
+    skipped, header = next(((n, line) for n, line in enumerate(lines) if not before_header.fullmatch(line)), (0, ""))
     _require_text(header, url, skipped + 1)
     csv.field_size_limit(2**31 - 1)
     separator = max("\t,;" if ".tsv" in url.lower() else ",;\t", key=header.count)
