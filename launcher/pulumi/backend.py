@@ -54,11 +54,13 @@ def _cached(question: str, files: list[Path], ask: Callable[[], str | None]) -> 
 
 def project_backend(project: Project) -> str | None:
     file = project.pulumi_dir / "Pulumi.yaml"
-    if not file.is_file() or b"backend" not in file.read_bytes():
+    if not file.is_file() or b"backend" not in file.read_bytes().lower():
         return None
-    backend = read_yaml(file).get("backend") or {}
-    if not isinstance(backend, dict) or not isinstance(backend.get("url", ""), str):
-        raise UsageError(f"In {file}, backend must be written as {{url: gs://BUCKET}}. Correct it.")
+    settings = read_yaml(file)
+    backend = settings.get("backend") or {}
+    is_misplaced = not backend and any(key.lower() in ("backend", "url") and settings[key] for key in settings)
+    if is_misplaced or (backend and not (isinstance(backend, dict) and isinstance(backend.get("url"), str))):
+        raise UsageError(f"In {file}, write `url: gs://BUCKET` indented under `backend:`, or remove both.")
     return backend.get("url")
 
 

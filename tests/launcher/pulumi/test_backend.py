@@ -9,7 +9,7 @@ import pytest
 
 from launcher.common.errors import UsageError
 from launcher.project.root import Project
-from launcher.pulumi.backend import Backend, selected_stack
+from launcher.pulumi.backend import Backend, project_backend, selected_stack
 from launcher.pulumi.engine import Engine, Locked
 
 
@@ -122,3 +122,10 @@ def test_a_project_file_with_no_readable_name_is_named_as_the_cause(tmp_path, da
     (tmp_path / "Pulumi.yaml").write_bytes(data)
     with pytest.raises(UsageError, match="names no project"):
         Project.find(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["backend:\nurl: gs://a", "Backend:\n  url: gs://a", "backend:\n  URL: gs://a"])
+def test_a_backend_that_would_be_ignored_is_refused(project, text):
+    (project.root / "Pulumi.yaml").write_text(f"name: tpu-stacks\n{text}")
+    with pytest.raises(UsageError, match="indented under `backend:`"):
+        project_backend(project)
