@@ -25,6 +25,8 @@ def refuse_stray_keys(settings: Mapping[str, Any]) -> None:
         _refuse(written, "its line is not indented, so it has no effect.")
     for written in settings.get("config") or {}:
         namespace, _, key = written.rpartition(":")
+        if _plain(written) in ("gcpproject", "gcpprojectid") and written != "gcp:project":
+            refuse(key, f"as `{written}` it has no effect. In the stack's file, write it as gcp:project.")
         if namespace not in ("", NAME) and _is_meant_for_us(namespace, key):
             _refuse(written, f"with the prefix `{namespace}:` it has no effect.")
 

@@ -49,3 +49,9 @@ def test_a_shipped_hint_that_loses_its_indent_with_its_comment_sign_is_an_error_
         refuse_stray_keys(yaml.safe_load(text.replace(hint, hint.replace("# ", "", 1))))
         with pytest.raises(yaml.YAMLError):
             yaml.safe_load(text.replace(hint, hint.removeprefix("  # ")))
+
+
+@pytest.mark.parametrize("key", ["GCP:project", "gcp:Project", "gcp:projectId"])
+def test_a_misspelt_project_is_refused_and_not_left_to_the_default(key):
+    with pytest.raises(UsageError, match="write it as gcp:project"):
+        refuse_stray_keys({"config": {key: "mine"}})
