@@ -59,7 +59,10 @@ def plan_set(secret_store: SecretStore, name: str) -> list[str]:
 
 def set_secret(secret_store: SecretStore, name: str, value: bytes) -> int:
     check_name(name)
-    return secret_store.set(name, clean(value))
+    value = clean(value)
+    if re.search(rf"(?m)^(export +)?{name} *=".encode(), value):
+        raise UsageError(f"The value has a line {name}=..., as a .env file does. Give only what follows the =.")
+    return secret_store.set(name, value)
 
 
 def list_secrets(secret_store: SecretStore) -> list[Secret]:

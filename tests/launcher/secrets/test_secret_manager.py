@@ -72,3 +72,11 @@ def test_bad_input_stores_nothing_and_is_not_echoed(tmp_path, name, value):
         secrets.set_secret(SecretFolder(str(tmp_path / "vault")), name, value)
     assert "hunter2" not in str(caught.value)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("text", [b"HF_TOKEN=abc\n", b"A=1\r\nexport HF_TOKEN=abc\r\n"])
+def test_an_env_file_is_not_stored_as_a_value(tmp_path, text):
+    store = SecretFolder(str(tmp_path))
+    with pytest.raises(UsageError, match="what follows the =") as refusal:
+        secrets.set_secret(store, "HF_TOKEN", text)
+    assert ("abc" in str(refusal.value), store.list()) == (False, [])
