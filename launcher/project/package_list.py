@@ -153,6 +153,18 @@ class PackageList:
         default = sorted(known) if default == "all" else default
         return tuple(dict.fromkeys(map(_normal, [*(name for name in default if name != "dev"), *asked])))
 
+    def check_lists(self, lists: Sequence[str]) -> None:
+        """uv would find these faults only on a host, once that bills."""
+        for path in (path for path in lists if path not in PROJECT_FILES):
+            if "\ufffd" in (text := text_of(self.tree, path)):
+                raise UsageError(f"{self.tree.root / path} is not UTF-8, which uv needs. Save it as UTF-8.")
+            for name in _INCLUDE.findall(text):
+                if posixpath.normpath(posixpath.join(posixpath.dirname(path), name)).startswith("../"):
+                    raise UsageError(
+                        f"{self.tree.root / path} includes {name}, which is not synced. "
+                        "Copy its lines in, or give --sync a folder that holds both."
+                    )
+
     def check_paths(self, lists: Sequence[str], pip: Sequence[str]) -> None:
         """Hosts get the synced folder and nothing beside it."""
         paths = [path for text in self._requirements(lists, pip) for path in _RELATIVE.findall(text)]

@@ -60,7 +60,9 @@ def gather(project: Project, options: Options, prefer_own_list: bool = False) ->
         own.check_readable()
     extras, lists = options.extras if "/" not in source else (), lists_behind(tree, source, pip)
     own.check_extras(extras)
-    own.check_paths([path for path in lists if path in own.tree.entries], pip)
+    own_lists = [path for path in lists if path in own.tree.entries]
+    own.check_lists(own_lists)
+    own.check_paths(own_lists, pip)
     if "/" not in source or pip:  # any of these can change what the list resolves to
         inputs = [path for path in tree.entries if posixpath.basename(path) in PROJECT_FILES or path.endswith(".whl")]
         inputs += [path for path in tree.entries if source in PROJECT_FILES and re.search(_READ_BY_BUILDS, path)]

@@ -159,3 +159,12 @@ def test_a_comment_in_requirements_ends_with_its_line(tmp_path, ending):
 def test_a_mistake_in_pyproject_is_named(tmp_path, text, said):
     with pytest.raises(UsageError, match=said):
         packages(tmp_path, {"pyproject.toml": text})
+
+
+@pytest.mark.parametrize(
+    ("data", "said"), [("six # café".encode("cp1252"), "Save it as UTF-8"), (b"-r ../all.txt", "is not synced")]
+)
+def test_a_list_that_hosts_could_not_read_is_refused_here(tmp_path, data, said):
+    (tmp_path / "requirements.txt").write_bytes(data)
+    with pytest.raises(UsageError, match=said):
+        packages(tmp_path)
