@@ -32,7 +32,7 @@ def print_report(report: CostReport, by: str | None) -> None:
         goodput = wording.percent(wording.goodput(*report.runs))
         print(f"Time in runs: {wording.time_split(report.time)}. Goodput {goodput}.")
     since = f" since {instant(report.since)}" if report.since else ""
-    print(", ".join(filter(None, [f"Total{since}: {wording.amount(report.total)}", wording.saving(report.total)])))
+    print(f"Total{since}: {wording.amount_with_saving(report.total)}")
     for line in wording.caveats(report):
         print(printable(line))
     print("See what the bucket holds and costs with: tpus cost --storage")

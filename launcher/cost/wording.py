@@ -63,7 +63,7 @@ def facts(run: RunReport) -> list[tuple[str, str]]:
         "Stack": run.stack,
         "Started": instant(run.start),
         "Duration": duration(run.time.total) + ("" if share is None else f", with a goodput of {percent(share)}"),
-        "Cost": ", ".join(filter(None, [amount(run), saving(run)])),
+        "Cost": amount_with_saving(run),
     }
     return [(label, value) for label, value in found.items() if value]
 
@@ -72,12 +72,13 @@ def time_split(time: TimeSplit) -> str:
     return ", ".join(f"{label} {duration(getattr(time, activity))}" for activity, label in ACTIVITIES.items())
 
 
-def saving(bill: Bill) -> str:
-    """Empty where nothing is saved, or a price is unknown."""
+def amount_with_saving(bill: Bill) -> str:
+    """Only the amount where nothing is saved, or a price is unknown."""
     if not (bill.saving_usd and bill.saving_usd > 0 and bill.on_demand_usd):
-        return ""
+        return amount(bill)
     share = percent(bill.saving_usd / bill.on_demand_usd)
-    return f"{dollars(bill.saving_usd)} ({share}) less than the {dollars(bill.on_demand_usd)} that on-demand would cost"
+    saved, on_demand = dollars(bill.saving_usd), dollars(bill.on_demand_usd)
+    return f"{amount(bill)}, which is {saved} ({share}) less than the {on_demand} that on-demand would cost"
 
 
 def caveats(report: CostReport) -> list[str]:

@@ -102,7 +102,7 @@ def test_the_tables_name_the_verdict_commit_saving_and_date_of_prices(bucket):
     row = tpus("runs").splitlines()[1].split()
     assert row[:3] + row[5:10] == ["run", "pod", "succeeded", "1h", "31m", "3", "$48.30", "abc123-dirty"]
     text = tpus("cost")
-    assert "Total: $48.30, $61.80 (56%) less than the $110.10 that on-demand would cost" in text
+    assert "Total: $48.30, which is $61.80 (56%) less than the $110.10 that on-demand would cost" in text
     assert "An estimate for the machines alone, at list prices of 2026-01-01" in text
     assert "from step 2000 (attempt 3)" in tpus("runs", "run")
     assert json.loads(tpus("runs", "--since", "1d", "--json")) == []
