@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 SecretName = Annotated[str, typer.Argument(metavar="NAME", help="The variable that jobs get, such as HF_TOKEN.")]
 
 secrets = typer.Typer(
-    help="Keep tokens and keys for `train --secret NAME`.\n\n\b\nExample:\n  tpus secrets set HF_TOKEN -s base",
+    help="Keep tokens and keys for `train --secret NAME`.\n\n\b\nExample:\n  tpus secrets set HF_TOKEN -s v4-32",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
@@ -34,7 +34,7 @@ def set_(context: typer.Context, name: SecretName, stack: StackName = None, dry_
 
     \b
     Example:
-      tpus secrets set HF_TOKEN -s base < token.txt
+      tpus secrets set HF_TOKEN -s v4-32 < token.txt
     """
     import getpass
 
@@ -58,7 +58,7 @@ def list_(stack: StackName = None, as_json: Json = False) -> None:
 
     \b
     Example:
-      tpus secrets list -s base
+      tpus secrets list -s v4-32
     """
     from launcher.stacks.secrets import list_secrets
 
@@ -79,7 +79,7 @@ def delete(name: SecretName, stack: StackName = None, yes: Yes = False, dry_run:
 
     \b
     Example:
-      tpus secrets delete HF_TOKEN -s base
+      tpus secrets delete HF_TOKEN -s v4-32
     """
     from launcher.stacks.secrets import delete_secret, plan_delete
 
