@@ -105,10 +105,12 @@ def _describe_group(path: str, group: Json) -> Found:
 
 def _list(field: str, describe: Callable[[str, Json], Found], project: str, unreachable: list[str]) -> Iterator[Found]:
     ours = "name eq tpus-.*" if field == GROUPS else f"labels.{naming.OWNER_LABEL}:*"
-    for page in api.pages("compute", f"projects/{project}/aggregated/{field}", filter=ours):
+    # By default, an outage in any one zone of the world fails the whole list.
+    query = {"filter": ours, "returnPartialSuccess": "true"}
+    for page in api.pages("compute", f"projects/{project}/aggregated/{field}", **query):
         unreachable += page.get("unreachables", [])
         for scope, listed in page.get("items", {}).items():
-            if listed.get("warning", {}).get("code") == "UNREACHABLE":
+            if listed.get("warning", {}).get("code") in ("UNREACHABLE", "PARTIAL_SUCCESS"):
                 unreachable.append(scope)
             for item in listed.get(field, []):
                 if not item.get("users"):  # a disk that a VM holds is part of that VM

@@ -220,6 +220,8 @@ class Compute:
     @route("GET", "/compute/v1/projects/[^/]+/aggregated/(instances|disks|acceleratorTypes|instanceGroupManagers)")
     def aggregated(self, request, collection):
         self._require(request, f"{collection}.list")
+        if self.unreachable and request.query.get("returnPartialSuccess") != "true":
+            raise Refusal(*texts.COMPUTE["unavailable"])
         listed = {
             "instances": lambda: [(vm.zone, vm.resource()) for vm in self.vms.values()],
             "disks": lambda: [(path.split("/")[3], self._disk(path)) for path in self.disks],

@@ -33,6 +33,12 @@ def test_a_silent_zone_or_api_is_not_an_empty_one(cloud, api):
         inventory.find(cloud.project)
 
 
+def test_an_outage_far_away_does_not_hide_a_stacks_machines(cloud):
+    zone = plant(cloud, "l4").zone
+    cloud.compute.unreachable = ["asia-east1-c"]
+    assert [item.kind for item in inventory.find_near(cloud.project, OWNER, [zone])] == ["vm"]
+
+
 @pytest.mark.parametrize("state", ["READY", "PREEMPTED", "TERMINATED", "REPAIRING", "HIDDEN", "UNKNOWN"])
 def test_a_node_is_deleted_in_any_state_and_again_when_gone(cloud, state):
     plant(cloud, "v4-8")
