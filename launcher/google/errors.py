@@ -48,7 +48,7 @@ _ADVICE = {
 _TEXTS = (
     (Failure.CONFIG, r"Config key \w+:"),
     (Failure.API_DISABLED, r"has not been used in project|SERVICE_DISABLED|accessNotConfigured"),
-    (Failure.TRANSIENT, r"rateLimitExceeded|RATE_LIMIT_EXCEEDED|Quota exceeded for quota metric .* per minute"),
+    (Failure.TRANSIENT, r"rate[ _]?limit[ _]?exceeded|Quota exceeded for quota metric .* per minute"),
     (Failure.ADDRESSES, r"IN_USE_ADDRESSES"),
     (
         Failure.QUOTA,

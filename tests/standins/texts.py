@@ -44,6 +44,7 @@ COMPUTE = {
     "permission": (403, "Required 'compute.instances.create' permission for 'projects/{project}/zones/{zone}'"),
     "not offered": (400, "Invalid value for field 'resource.machineType': '{type}' does not exist in zone '{zone}'."),
     "preempted": ("PREEMPTED", "Instance failed to start due to preemption."),
+    "rate limit": (403, "Rate Limit Exceeded"),
     "addresses": ("QUOTA_EXCEEDED", "Quota 'IN_USE_ADDRESSES' exceeded.  Limit: 8.0 in region {region}."),
     "internal error": ("INTERNAL_ERROR", "Internal error. Please try again or contact Google Support."),
     "not ready": (400, "The resource 'projects/{project}/regions/{region}/subnetworks/tpu-stacks' is not ready"),

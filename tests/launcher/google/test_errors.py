@@ -16,7 +16,7 @@ MEANINGS = {
     **dict.fromkeys(("tenant project", "reservation", "aborted", "internal error", "not ready"), Failure.INTERNAL),
     "addresses": Failure.ADDRESSES,
     "unknown": Failure.UNKNOWN,
-    "unavailable": Failure.TRANSIENT,
+    **dict.fromkeys(("unavailable", "rate limit"), Failure.TRANSIENT),
 }
 
 
