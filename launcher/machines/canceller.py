@@ -17,7 +17,7 @@ from launcher.machines import inventory
 from launcher.machines.found import Found
 from launcher.machines.race import PROVISIONING_TIME
 
-RUNNING = ("ACTIVE", "RUNNING", "STABLE")  # of a queued request, a VM and a group
+RUNNING = ("ACTIVE", "RUNNING", "STABLE", "ACTIVE_DEGRADED", "REACTIVATING")  # of queued requests, VMs and groups
 UNSEEN = -1.0  # in place of the time at which a request was filed
 
 

@@ -88,8 +88,16 @@ def _describe_disk(path: str, disk: Json) -> Found:
 
 
 def topology_state(group: Json) -> str:
-    """Of the links between a pod's chips. Empty for GPU VMs, and until the pod is granted."""
+    """Of the links between a pod's chips. Empty for GPU VMs, and ACTIVATING even while the pod waits in line."""
     return next((each.get("state", "") for each in group.get("status", {}).get("appliedAcceleratorTopologies", [])), "")
+
+
+def _group_state(group: Json) -> str:
+    status, topology = group.get("status", {}), topology_state(group)
+    vm_states = {state for state, count in status.get("currentInstanceStatuses", {}).items() if count}
+    if topology in ("INCOMPLETE", "ACTIVATING") and vm_states <= {"pending", "nonExistent"}:
+        return "WAITING"
+    return topology or ("STABLE" if status.get("isStable") and group.get("targetSize") else "WAITING")
 
 
 def _describe_group(path: str, group: Json) -> Found:
@@ -97,10 +105,8 @@ def _describe_group(path: str, group: Json) -> Found:
     labels: dict[str, str] = {}
     with suppress(ValueError, TypeError):
         labels = dict(json.loads(group.get("description", "")))
-    status = group.get("status", {})
-    state = topology_state(group) or ("STABLE" if status.get("isStable") and group.get("targetSize") else "WAITING")
     created = api.instant(group.get("creationTimestamp"))
-    return Found(kind="group", state=state, created=created, **from_labels(path, labels, False))
+    return Found(kind="group", state=_group_state(group), created=created, **from_labels(path, labels, False))
 
 
 def _list(field: str, describe: Callable[[str, Json], Found], project: str, unreachable: list[str]) -> Iterator[Found]:

@@ -1,6 +1,7 @@
 """Compute Engine's VMs from templates: single ones, groups in bulk mode, and groups that a resize request fills."""
 
 import time
+from collections import Counter
 from datetime import datetime
 
 from launcher.machines import catalog
@@ -21,7 +22,8 @@ class Group:
         self.cloud, self.path, self.body, self.template = cloud, path, body, template
         self.zone, self.name, self.created = path.split("/")[3], body["name"], time.time()
         self.size, self.is_bulk = body["targetSize"], "targetSizePolicy" in body
-        self.topology, self.is_filling, self.failure, self.resize = None, False, None, None
+        self.topology = "ACTIVATING" if self.is_bulk else None  # also while it waits for capacity
+        self.is_filling, self.failure, self.resize = False, None, None
 
     @property
     def vms(self):
@@ -36,6 +38,7 @@ class Group:
             }
         if self.topology:
             status["appliedAcceleratorTopologies"] = [{"state": self.topology}]
+            status["currentInstanceStatuses"] = Counter(vm.state.lower() for vm in self.vms) or {"pending": self.size}
         live = {"targetSize": self.size, "status": status, "creationTimestamp": timestamp(self.created)}
         return validated("InstanceGroupManager", self.body | live)
 
@@ -59,7 +62,7 @@ class Group:
             cloud.groups.add_vm(
                 self.zone, f"{prefix}{number:03}", self.template, self.template["metadata"] | maker
             ).group = self
-        self.topology, self.size = "ACTIVATING" if self.is_bulk else None, count
+        self.size = count
         cloud.wait_until(lambda: not cloud.is_holding(self.zone))
         for vm in self.vms:
             vm.boot()
