@@ -154,6 +154,7 @@ BUILT_IN_GPUS = {
 }
 G2_GPUS = {4: 1, 8: 1, 12: 1, 16: 1, 24: 2, 32: 1, 48: 4, 96: 8}  # by vCPUs
 WITH_LOCAL_SSD = ("a2-ultragpu", "a3-", "a4-")
+HYPERDISK_ONLY = ("a3-ultragpu", "a4", "g4-")  # these take no Persistent Disk
 
 # GPUs are offered in many more zones than these, which are in the regions that have prices below.
 GPU_ZONES = {

@@ -84,6 +84,13 @@ def takes_attached_gpus(machine_type: str) -> bool:
     return machine_type.startswith(("n1-", "custom-"))
 
 
+def boot_disk_type(shape: Shape) -> str:
+    """For a VM of Compute Engine."""
+    if shape.kind == "tpu":
+        return tables.ON_COMPUTE[shape.family].disk_type
+    return "hyperdisk-balanced" if (shape.machine_type or "").startswith(tables.HYPERDISK_ONLY) else "pd-balanced"
+
+
 def built_in_gpus(machine_type: str) -> tuple[str, int] | None:
     """The type and number of the GPUs that a machine type comes with, where the catalog knows them."""
     series, _, size = machine_type.rpartition("-")

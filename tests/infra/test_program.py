@@ -33,6 +33,7 @@ BASE = Base(
     limits_account="limits@stand-in",
     has_requests_bucket=True,
 )
+WITH_WATCHER = msgspec.structs.replace(BASE, watcher_account="watcher@stand-in")
 
 
 def urn(kind):
@@ -41,8 +42,8 @@ def urn(kind):
 
 
 class Engine(pulumi.runtime.Mocks):
-    def __init__(self, cloud, state):
-        self.cloud, self.state, self.declared = cloud, state, []
+    def __init__(self, cloud, state, base):
+        self.cloud, self.state, self.base, self.declared = cloud, state, base, []
 
     def new_resource(self, args):
         kind = args.typ.rpartition(":")[2]
@@ -56,7 +57,7 @@ class Engine(pulumi.runtime.Mocks):
     def call(self, args):
         kind = args.token.rpartition(":")[2]
         if kind == "readStackOutputs":
-            return {"outputs": {"base": json.loads(msgspec.json.encode(BASE))}}
+            return {"outputs": {"base": json.loads(msgspec.json.encode(self.base))}}
         if kind == "readStackResourceOutputs":
             return {"outputs": {urn(kind): {"type": f"gcp:x:{kind}", "outputs": v} for kind, v in self.state.items()}}
         return self.cloud.resources.invoke(kind, args.args)["outputs"] if self._exists(kind, args.args) else {}
@@ -81,8 +82,8 @@ def declare(cloud, tmp_path, monkeypatch):
     monkeypatch.chdir(CHECKOUT)
     monkeypatch.setenv("PULUMI_BACKEND_URL", f"file://{tmp_path}")
 
-    def run(state=None, preview=True, **config):
-        engine = Engine(cloud, state or {})
+    def run(state=None, preview=True, on=BASE, **config):
+        engine = Engine(cloud, state or {}, on)
         monkeypatch.setenv(
             "LAUNCHER_LEASE", json.dumps({"id": "1", "opened": DEADLINE - config.get("maxHours", 0) * 3600})
         )
@@ -169,6 +170,20 @@ def test_gpu_vms(declare):
         "projects/mine/global/images/family/cuda",
     )
     assert "guestAccelerators" not in declare(accelerator="a100").one("Instance")
+
+
+@pytest.mark.parametrize(
+    ("machine", "card", "disk"),
+    [
+        ("g4-standard-48", "nvidia-rtx-pro-6000", "hyperdisk-balanced"),
+        ("a3-ultragpu-8g", "nvidia-h200-141gb", "hyperdisk-balanced"),
+        ("a3-highgpu-8g", "nvidia-h100-80gb", "pd-balanced"),
+    ],
+)
+def test_a_vm_boots_from_a_disk_that_its_type_takes(declare, machine, card, disk):
+    config = {"machineType": machine, "gpuType": card, "zones": ["us-central1-b"]}
+    assert declare(**config).one("Disk")["type"] == disk
+    assert declare(on=WITH_WATCHER, flexStart=True, **config).one("InstanceTemplate")["disks"][0]["diskType"] == disk
 
 
 def test_another_region_is_refused_with_its_price_unless_allowed(declare):

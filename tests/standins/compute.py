@@ -80,6 +80,11 @@ def validated(kind, body):
     return body
 
 
+def check_boot_disk(machine_type, disk_type):
+    if re.match("a3-ultragpu|a4|g4|ct6e|tpu7x", machine_type) and "hyperdisk" not in disk_type:
+        raise Refusal(400, f"{disk_type.rpartition('/')[2]} disk type cannot be used by {machine_type} machine type.")
+
+
 def accelerator_of(inputs):
     return inputs.get("labels", {}).get("tpu-stacks-accelerator")
 
@@ -111,18 +116,18 @@ class Compute:
     def disk_folder(self, path):
         return self.cloud.folder / f"disk-{self.disks[path]['id']}"
 
-    def add_disk(self, zone, name, size=100, **fields):
+    def add_disk(self, zone, name, size=100, kind="pd-balanced", **fields):
         path = f"projects/{self.cloud.project}/zones/{zone}/disks/{name}"
         if path in self.disks:
             raise Refusal(409, f"The resource '{path}' already exists")
         made = {"id": str(random.randrange(1 << 62)), "creationTimestamp": timestamp(time.time()), "status": "READY"}
+        made["type"] = f"{LINK}{path.rsplit('/', 2)[0]}/diskTypes/{kind.rpartition('/')[2]}"
         self.disks[path] = {"name": name, "sizeGb": str(int(size)), **made, **fields}
         return path
 
     def _disk(self, path):
         users = [LINK + vm.path for vm in self.vms.values() if vm.disk == path]
-        kind = f"{LINK}{path.rsplit('/', 2)[0]}/diskTypes/pd-balanced"
-        return self.disks[path] | {"selfLink": LINK + path, "type": kind, "users": users}
+        return self.disks[path] | {"selfLink": LINK + path, "users": users}
 
     def remove_disk(self, path):
         if self._disk(path)["users"]:
@@ -152,6 +157,7 @@ class Compute:
         if path in self.vms:
             raise Refusal(409, f"The resource '{path}' already exists, alreadyExists")
         self.cloud.check_attachments(inputs["networkInterfaces"][0].get("subnetwork"), inputs["zone"])
+        check_boot_disk(inputs["machineType"], self.disks[inputs["bootDisk"]["source"].removeprefix(LINK)]["type"])
         if failure := self.refusal(inputs["zone"], inputs["machineType"], accelerator_of(inputs)):
             return failure
         vm = self.vms[path] = Vm(self.cloud, path, inputs)
@@ -291,7 +297,7 @@ class Compute:
         self._require(request, "disks.create", "disks.setLabels", *["disks.useReadOnly"] * ("sourceDisk" in asked))
         if "sourceDisk" not in asked:
             made = {key: asked[key] for key in ("labels", "description", "sourceImage")}
-            self.add_disk(zone, asked["name"], asked["sizeGb"], **made)
+            self.add_disk(zone, asked["name"], asked["sizeGb"], asked["type"], **made)
             return self.record(None, "insert")
         source = asked["sourceDisk"].removeprefix(LINK)
         if source not in self.disks:
@@ -300,7 +306,8 @@ class Compute:
             raise Refusal(400, "Invalid value for field 'resource.sourceDisk': a clone has its source's zone and type.")
         if self.disk_quota is not None and len(self.disks) >= self.disk_quota:
             return self.record(None, "insert", ("QUOTA_EXCEEDED", "Quota 'SSD_TOTAL_GB' exceeded.  Limit: 500.0."))
-        path = self.add_disk(zone, asked["name"], self.disks[source]["sizeGb"], labels=asked.get("labels", {}))
+        size, labels = self.disks[source]["sizeGb"], asked.get("labels", {})
+        path = self.add_disk(zone, asked["name"], size, asked["type"], labels=labels)
         if (home := Guest(self.cloud, None, source, self.disk_folder(source)).home).exists():
             shutil.copytree(home, self.disk_folder(path) / home.name, symlinks=True)
         return self.record(None, "insert")

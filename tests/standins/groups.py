@@ -6,7 +6,7 @@ from datetime import datetime
 
 from launcher.machines import catalog
 from tests.standins import texts
-from tests.standins.compute import ZONE, Vm, accelerator_of, validated
+from tests.standins.compute import ZONE, Vm, accelerator_of, check_boot_disk, validated
 from tests.standins.project import NUMBER
 from tests.standins.web import Refusal, route, timestamp
 
@@ -90,6 +90,7 @@ class Groups:
             self.cloud.iam.require(request, f"compute.{permission}", path)
         self.cloud.iam.require_use_of(request, template["serviceAccount"]["email"])
         self.cloud.check_attachments(template["networkInterfaces"][0]["subnetwork"], zone)
+        check_boot_disk(template["machineType"], template["disks"][0]["diskType"])
         if template["scheduling"]["onHostMaintenance"] != "TERMINATE":
             raise Refusal(400, "Invalid value for field 'scheduling.onHostMaintenance'.")
         return template

@@ -124,7 +124,8 @@ class Resources:
             elif kind == "Instance" and (failure := cloud.compute.create(name, inputs)):
                 raise Failed(f"Error waiting for instance to create: {failure[1]} ({failure[0]})")
             elif kind == "Disk":
-                cloud.compute.add_disk(inputs["zone"], inputs["name"], inputs["size"], labels=inputs.get("labels", {}))
+                made = (inputs[key] for key in ("zone", "name", "size", "type"))
+                cloud.compute.add_disk(*made, labels=inputs.get("labels", {}))
             elif kind == "Bucket":
                 uniform, labels = inputs.get("uniformBucketLevelAccess"), inputs.get("labels")
                 cloud.storage.add_bucket(name, inputs["location"], uniform=uniform, labels=labels)
@@ -204,7 +205,8 @@ class Resources:
         elif kind == "Disk":
             if (disk := cloud.compute.disks.get(id)) is None:
                 return {}
-            live = {"project": cloud.project, "zone": id.split("/")[3], "name": disk["name"], "type": "pd-balanced"}
+            live = {"project": cloud.project, "zone": id.split("/")[3], "name": disk["name"]}
+            live["type"] = disk["type"].rpartition("/")[2]
             inputs = inputs or live | {"size": int(disk["sizeGb"]), "description": disk.get("description")}
         elif inputs is None:
             return {}

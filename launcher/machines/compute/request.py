@@ -25,7 +25,7 @@ def template(config: ComputeConfig, subnetwork: str, account: str, disk_mode: st
     image_project, _, family = (config.image_family or "").partition("/")
     boot = {
         "sourceImage": f"projects/{image_project}/global/images/family/{family}",
-        "diskType": catalog_tables.ON_COMPUTE[shape.family].disk_type if config.kind == "tpu" else "pd-balanced",
+        "diskType": hardware.boot_disk_type(shape),
         "diskSizeGb": config.boot_disk_gb,
     }
     data = {"source": config.disk, "mode": disk_mode, "deviceName": DATA_DEVICE, "autoDelete": False}

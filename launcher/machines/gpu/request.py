@@ -18,7 +18,7 @@ def disk(config: ComputeConfig, zone_path: str) -> Json:
     return {
         "sourceImage": f"projects/{image_project}/global/images/family/{family}",
         "description": f"From {config.image_family}",
-        "type": f"{zone_path}/diskTypes/pd-balanced",
+        "type": f"{zone_path}/diskTypes/{hardware.boot_disk_type(config.shape)}",
         "sizeGb": config.boot_disk_gb,
     }
 
