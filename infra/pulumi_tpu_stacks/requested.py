@@ -22,9 +22,11 @@ from launcher.common.progress import log
 from launcher.cost import metering
 from launcher.machines import lifecycle
 from launcher.machines.cloud import cloud_machines
-from launcher.machines.config import ComputeConfig
+from launcher.machines.config import UNNAMED_RESERVATION, ComputeConfig
 from launcher.machines.found import Found
+from launcher.machines.kinds import full_kind
 from launcher.machines.requests import Request
+from launcher.machines.settings import refuse
 from launcher.pulumi.updates import PROGRESS
 from pulumi_tpu_stacks import context, metadata
 from pulumi_tpu_stacks.groundwork import REQUESTED, Groundwork
@@ -43,6 +45,9 @@ class RequestedMachines(dynamic.Resource, module=NAME, name=REQUESTED):
 
 def create(config: ComputeConfig, settings: Mapping[str, str], opts: ResourceOptions) -> Output[Cluster]:
     ground = Groundwork(config, REQUESTED, opts)
+    # A stack that is up only gets the config's warning, since removing the key would replace its machines.
+    if config.reserved and not ground.earlier and any(full_kind(each) == "compute tpu" for each in config.variants):
+        refuse("reserved", f"{UNNAMED_RESERVATION} Use the Cloud TPU API, or remove the key to pay as you go.")
     places = [ground.cluster_in(each.zone, each.accelerator) for each in ground.candidates]
     found = cloud_machines(places[0]).find([each.zone for each in places]) if ground.earlier else []
     published = lifecycle.published(ground.base.store, ground.owner) if ground.earlier else None

@@ -19,6 +19,8 @@ LONGEST_LEASE = 120 * 24  # hours; Compute Engine's bound on a termination time
 LONGEST_FLEX_START, SHORTEST_FLEX_START = 7 * 24 * 3600, 600  # seconds
 MOST_REQUESTS = 32  # that the cloud's check may have to cancel; their URLs must fit its 32 kB of arguments
 
+UNNAMED_RESERVATION = "A TPU from Compute Engine takes only a reservation that it names, and stacks cannot name one."
+
 _EVERY = ("accelerator", "spot", "maxHours", "idleMinutes", "hourlyRate", "watcher")
 _CLOUD = (*_EVERY, "zones", "reserved", "disk", "mountBucket", "externalIps", "base", "allowCrossRegion")
 _WAYS = ("flexStart", "queueHours", "imageFamily", "bootDiskGb", "existing", "bucket")
@@ -176,12 +178,15 @@ def _variant(settings: Settings, shape: Shape, api: Api, zones: tuple[str, ...],
     if flex_start and not settings.flag("queued", True):
         refuse("queued", "flex-start machines always wait in line. Remove queued.")
 
+    uses_reservation = reserved and not (shape.kind == "tpu" and api == "compute")
+    if reserved and not uses_reservation:
+        warnings.append(f"Config key reserved: {shape.accelerator} bills on demand. {UNNAMED_RESERVATION}")
     existing = settings.text("existing", _NAME, "the name of a TPU or a VM") or ""
     bucket = (settings.text("bucket", *_BUCKET) or "").removeprefix("gs://").rstrip("/")
     external_ips = settings.flag("externalIps", True)
     idle, hourly_rate = settings.number("idleMinutes", 0, 7 * 24 * 60), settings.number("hourlyRate", 0, 1e6)
     # Deleting a reserved or granted TPU would save nothing, and it can be hard to get back.
-    free_to_keep = shape.kind == "tpu" and not (spot or flex_start) and (reserved or hourly_rate == 0)
+    free_to_keep = shape.kind == "tpu" and not (spot or flex_start) and (uses_reservation or hourly_rate == 0)
     if idle is None and shape.kind != "local" and not (free_to_keep or existing):
         idle = 60.0
     base = settings.text("base", r"[-\w.]+(/[-\w.]+/[-\w.]+)?", "a stack's name", lower=False)

@@ -122,6 +122,11 @@ def test_other_tiers(declare, config, tier):
     assert declare(accelerator="v6e-8", **config).one("V2Vm").get("schedulingConfig") == tier
 
 
+def test_a_tpu_that_could_not_use_its_reservation_is_refused(declare):
+    with pytest.raises(pulumi.RunError, match=r"Config key reserved: .* cannot name one"):
+        declare(on=WITH_WATCHER, accelerator="v6e-8", api="compute", reserved=True)
+
+
 @pytest.mark.parametrize(("accelerator", "mode"), [("v5e-8", "READ_WRITE"), ("v5e-16", "READ_ONLY")])
 def test_a_shared_disk_is_read_only(declare, cloud, accelerator, mode):
     path = cloud.compute.add_disk("us-central1-a", "data", lastAttachTimestamp="2026-01-01T00:00:00Z")

@@ -29,7 +29,7 @@ VARIANTS = {
     "own-v5p": {
         "accelerator": "v5p-16",
         "api": "compute",
-        "reserved": True,
+        "spot": False,
         "base": "base-us-central1",
         "disk": "data",
         "externalIps": False,

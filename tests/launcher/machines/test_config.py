@@ -42,6 +42,7 @@ def test_a_list_is_read_however_it_was_set(zones):
         ({"accelerator": "v4-8", "spot": "False", "hourlyRate": "9"}, 60),
         ({"accelerator": "v4-8", "spot": "False", "hourlyRate": "0"}, None),
         ({"accelerator": "v4-8", "reserved": "true"}, None),
+        ({"accelerator": "v6e-8", "reserved": "true", "api": "compute"}, 60),
         ({"accelerator": "l4", "spot": "false"}, 60),
         ({"accelerator": "l4", "idleMinutes": "0"}, None),
         ({"accelerator": "local"}, None),
