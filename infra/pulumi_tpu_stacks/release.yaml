@@ -322,13 +322,13 @@ start_watcher:
                 switch:
                   - condition: ${not("completionTime" in start)}
                     return: ""
-            - date_it:
+            - date_it:  # to the second, since Cloud Run may give more digits than time.parse takes
                 assign:
-                  - began: ${time.parse(start.createTime)}
-                  - was_short: ${time.parse(start.completionTime) < began + 1800}
+                  - began: ${time.parse(text.substring(start.createTime, 0, 19) + "Z")}
+                  - was_short: ${time.parse(text.substring(start.completionTime, 0, 19) + "Z") < began + 1800}
             - count_if_failed:
                 switch:
-                  - condition: ${began >= since and was_short and not("succeededCount" in start)}
+                  - condition: ${began >= int(since) and was_short and not("succeededCount" in start)}
                     steps:
                       - count:
                           assign:
@@ -367,7 +367,7 @@ start_watcher:
                               - problem: ${last_words.problem}
               - pause:
                   switch:
-                    - condition: ${time.parse(starts[0].completionTime) + 300 > sys.now()}
+                    - condition: ${time.parse(text.substring(starts[0].completionTime, 0, 19) + "Z") + 300 > sys.now()}
                       return: ${problem}
     - run:
         call: http.request

@@ -54,8 +54,9 @@ class Google:
 
 
 def start(ago, lasted=None):
-    ended = {} if lasted is None else {"completionTime": timestamp(NOW - ago + lasted)}
-    return {"name": "projects/p/locations/l/jobs/j/executions/e", "createTime": timestamp(NOW - ago), **ended}
+    times = {"createTime": NOW - ago} | ({} if lasted is None else {"completionTime": NOW - ago + lasted})
+    in_nanoseconds = {field: timestamp(at).replace("Z", "000001Z") for field, at in times.items()}
+    return {"name": "projects/p/locations/l/jobs/j/executions/e", **in_nanoseconds}
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,12 @@ def _get(value, keys):
     return value
 
 
+def _parse_time(text):
+    if re.search(r"\.\d{7}", text):
+        raise ValueError(f"{text} is finer than a microsecond")
+    return datetime.fromisoformat(text).timestamp()
+
+
 class Execution:
     def __init__(self, send, now):
         """`send` takes a method, a URL, any body, and `anonymous=True` where the call carries no token."""
@@ -70,8 +76,12 @@ class Execution:
             "sys": SimpleNamespace(now=lambda: now),
             "json": SimpleNamespace(decode=json.loads),
             "map": SimpleNamespace(get=_get),
-            "text": SimpleNamespace(url_encode=lambda text: quote(text, safe=""), split=str.split),
-            "time": SimpleNamespace(parse=lambda text: datetime.fromisoformat(text).timestamp()),
+            "text": SimpleNamespace(
+                url_encode=lambda text: quote(text, safe=""),
+                split=str.split,
+                substring=lambda text, start, end: text[start:end],
+            ),
+            "time": SimpleNamespace(parse=_parse_time),
             "base64": SimpleNamespace(decode=base64.b64decode),
             "default": lambda value, fallback: fallback if value is None else value,
             "get_type": lambda value: TYPE_NAMES.get(type(value), "null"),
