@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 
+import pulumi
 from pulumi import Output, ResourceOptions
 
+from launcher.base_output import Base
 from launcher.bucket import open_bucket
 from launcher.cluster import Cluster
 from launcher.common.errors import StackNotUp, Unavailable
@@ -33,5 +35,19 @@ def create(config: ComputeConfig, settings: Mapping[str, str], opts: ResourceOpt
         can_be_awaited = defers_machines() or (ground.earlier and ground.earlier.id == ground.lease.id)
         if not can_be_awaited:
             raise
+    if cluster.watcher and not ground.earlier:
+        _warn_of_foreign_account(ExistingMachine(cluster), ground.base)
     before = ground.declare(cluster, settings, [Request(cluster=cluster, body={})], {})
     return Meter(cluster, [], opts.merge(ResourceOptions(depends_on=before))).cluster_with_addresses
+
+
+def _warn_of_foreign_account(machine: ExistingMachine, base: Base) -> None:
+    """Setting a VM's metadata takes the right to act as its account, which only that account's owner should grant."""
+    account, _ = machine.account(machine.described() or {})
+    if not machine.is_node and account not in ("", base.worker_account):
+        pulumi.log.warn(
+            f"The cloud watcher can add its SSH key to {machine.cluster.name} only if it may act as {account}. "
+            f"Unless that is granted, set watcher to false, or have its owner run: gcloud iam service-accounts "
+            f"add-iam-policy-binding {account} --member=serviceAccount:{base.watcher_account} "
+            "--role=roles/iam.serviceAccountUser"
+        )

@@ -4,6 +4,7 @@ A release ends only the stack's use of it. From then on it counts as missing, so
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -73,9 +74,9 @@ class ExistingMachine(CloudMachines):
         if is_spot != config.spot and config.hourly_rate is None:
             problem = f"{name} is {'spot' if is_spot else 'not spot'}, which decides its price."
             refuse("spot", f"{problem} Set spot to {str(is_spot).lower()}, or set hourlyRate.")
-        metadata = machine.get("metadata", {}) if self.is_node else compute_api.metadata_of(machine)
-        if metadata.get("enable-oslogin", "").lower() == "true":
-            refuse("existing", f"{name} has OS Login on, and so ignores SSH keys. Ask its owner to turn that off.")
+        if self._is_on(machine, "enable-oslogin"):
+            remedy = "Ask its owner to set its metadata enable-oslogin to FALSE."
+            refuse("existing", f"{name} has OS Login on, and so ignores SSH keys. {remedy}")
         seen = self.seen(machine)
         if seen.state is not MachineState.READY:
             raise StackNotUp(
@@ -86,6 +87,15 @@ class ExistingMachine(CloudMachines):
             refuse("externalIps", f"{name} has no external address. Set it to false, to reach it through IAP.")
         return seen
 
+    def _is_on(self, machine: Json, key: str) -> bool:
+        """A VM takes a setting that its own metadata lacks from the project's, which not every user may read."""
+        metadata = machine.get("metadata", {}) if self.is_node else compute_api.metadata_of(machine)
+        if key not in metadata and not self.is_node:
+            with suppress(LauncherError):
+                project = compute_api.look_up(f"projects/{self.cluster.project}") or {}
+                metadata = compute_api.metadata_of({"metadata": project.get("commonInstanceMetadata", {})})
+        return metadata.get(key, "").lower() in ("true", "y", "yes", "1")
+
     def replace(self, guard: Guard, move: Move | None) -> Cluster:
         name, detail = self.cluster.name, self.observe().detail
         raise NoCapacity(f"Only its owner can bring {name} back, so the run waits. The cloud reports: {detail}.")
@@ -94,9 +104,7 @@ class ExistingMachine(CloudMachines):
         if self.is_node:
             return nodes.host_keys(self.cluster, [self.path])
         vm = vms.get(self.path, self.cluster.stack)
-        if compute_api.metadata_of(vm).get("enable-guest-attributes", "").lower() == "true" and (
-            key := vms.published_key(self.path)
-        ):
+        if self._is_on(vm, "enable-guest-attributes") and (key := vms.published_key(self.path)):
             return guests.await_host_keys(lambda: [key])
         return [self._first_key_seen(vm)]
 

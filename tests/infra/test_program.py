@@ -191,6 +191,27 @@ def test_a_vm_boots_from_a_disk_that_its_type_takes(declare, machine, card, disk
     assert declare(on=WITH_WATCHER, flexStart=True, **config).one("InstanceTemplate")["disks"][0]["diskType"] == disk
 
 
+LAB = {"accelerator": "l4", "zones": ["us-central1-a"], "existing": "lab"}
+
+
+@pytest.mark.parametrize(("account", "warns"), [("lab@stand-in", True), (BASE.worker_account, False)])
+def test_the_grant_that_the_cloud_watcher_needs_on_an_existing_vm_is_named(declare, cloud, caplog, account, warns):
+    cloud.add_existing("l4", "lab", "us-central1-a", account)
+    declare(on=WITH_WATCHER, **LAB)
+    assert (f"{account} --member=serviceAccount:{WITH_WATCHER.watcher_account}" in caplog.text) == warns
+
+
+def test_an_existing_vm_takes_os_login_from_its_project(declare, cloud):
+    vm = cloud.add_existing("l4", "lab", "us-central1-a")
+    cloud.compute.project_metadata["enable-oslogin"] = "Yes"
+    with pytest.raises(pulumi.RunError, match="OS Login"):
+        declare(**LAB)
+    cloud.iam.lacking = {"compute.projects.get"}
+    assert declare(**LAB).one("Meter")
+    cloud.iam.lacking, vm.metadata["enable-oslogin"] = set(), "FALSE"
+    assert declare(**LAB).one("Meter")
+
+
 def test_another_region_is_refused_with_its_price_unless_allowed(declare):
     with pytest.raises(pulumi.RunError, match=r"\$0\.05 per GiB.*allowCrossRegion"):
         declare(accelerator="v6e-8", zones=["europe-west4-a"])

@@ -111,6 +111,7 @@ class Compute:
         self.disks = {}  # path: resource
         self.operations = []
         self.unreachable = []
+        self.project_metadata = {}
         self.disk_quota = None  # disks that may exist before a clone is refused
 
     def disk_folder(self, path):
@@ -181,6 +182,12 @@ class Compute:
         if path not in self.vms:
             raise Refusal(404, f"The resource '{path}' was not found")
         return self.vms[path]
+
+    @route("GET", "/compute/v1/projects/[^/]+")
+    def project(self, request):
+        self._require(request, "projects.get")
+        items = [{"key": key, "value": value} for key, value in self.project_metadata.items()]
+        return {"commonInstanceMetadata": {"items": items}}
 
     @route("POST", ZONE + "/instances")
     def insert(self, request, project, zone):
@@ -275,6 +282,7 @@ class Compute:
     @route("POST", ZONE + "/instances/[^/]+/setMetadata")
     def set_metadata(self, request, *_):
         vm = self._get(request, "setMetadata")
+        self.cloud.iam.require_use_of(request, vm.account)
         if request.json.get("fingerprint") != str(vm.fingerprint):
             raise Refusal(412, "Supplied fingerprint does not match current metadata fingerprint.")
         vm.metadata = {item["key"]: item["value"] for item in request.json["items"]}
