@@ -9,6 +9,7 @@ from launcher.cluster import Cluster, Host
 from launcher.machines.config import ComputeConfig
 from launcher.machines.gpu import request as bodies
 from launcher.machines.gpu.machines import GpuMachines
+from pulumi_tpu_stacks import network
 from pulumi_tpu_stacks.placement import Placement
 from pulumi_tpu_stacks.records import Meter, defers_machines, record_creation
 
@@ -81,13 +82,7 @@ def _vm(placement: Placement, host: Host, disk: gcp.compute.Disk) -> gcp.compute
         desired_status="RUNNING",
         boot_disk={"source": disk.id, "auto_delete": False},
         attached_disks=body["disks"] or None,
-        network_interfaces=[
-            {
-                "subnetwork": card["subnetwork"],
-                "nic_type": card.get("nicType"),
-                "access_configs": [{}] * len(card["accessConfigs"]),
-            }
-        ],
+        network_interfaces=[network.interface(card)],
         service_account=account,
         tags=body["tags"]["items"],
         labels=body["labels"],

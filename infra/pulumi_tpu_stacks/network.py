@@ -3,6 +3,7 @@
 from __future__ import annotations  # so that a TPU stack does not spend a second on loading gcp.compute
 
 import ipaddress
+from typing import Any
 
 import pulumi_gcp as gcp
 from pulumi import Input, Resource, ResourceOptions
@@ -13,6 +14,12 @@ ADDRESSES = ipaddress.IPv4Network("10.64.0.0/10")
 HOME_RANGE, *GUEST_RANGES = map(str, ADDRESSES.subnets(new_prefix=20))  # 4,092 hosts each
 WATCHER_RANGE = "10.63.240.0/20"  # Cloud Run takes an address from here for each cloud watcher
 IAP_RANGE = "35.235.240.0/20"
+
+
+def interface(card: dict[str, Any]) -> Any:
+    """A network interface of a stored request, in the words of Pulumi's provider, for a VM or a template."""
+    external: list[dict[str, str]] = [{}] * len(card["accessConfigs"])
+    return {"subnetwork": card["subnetwork"], "nic_type": card.get("nicType"), "access_configs": external}
 
 
 def firewall(

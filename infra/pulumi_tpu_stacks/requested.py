@@ -13,13 +13,9 @@ import pulumi
 from pulumi import Alias, Output, Resource, ResourceOptions, dynamic
 
 from launcher.adapters.resources.requested import RequestedProvider
-from launcher.bucket import open_bucket
 from launcher.cluster import Cluster, MachineState
-from launcher.common import clock
-from launcher.common.errors import bookkeeping
 from launcher.common.naming import NAME
 from launcher.common.progress import log
-from launcher.cost import metering
 from launcher.machines import lifecycle
 from launcher.machines.cloud import cloud_machines
 from launcher.machines.config import UNNAMED_RESERVATION, ComputeConfig
@@ -141,9 +137,7 @@ def _survey(
 
 def _get(cluster: Cluster, step: str) -> Cluster:
     if step == "replace":
-        with bookkeeping("record the end of billing"):
-            bucket = open_bucket(cluster.store)
-            metering.close(bucket, cluster.stack, cluster.lease, clock.now(), "replaced", if_billing=True)
+        lifecycle.end_billing(cluster, "replaced")
     machines = cloud_machines(cluster)
     if defers_machines():
         return cluster

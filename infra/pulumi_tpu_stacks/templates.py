@@ -6,6 +6,7 @@ from pulumi import Resource, ResourceOptions
 from launcher.machines import catalog
 from launcher.machines.compute import request as bodies
 from launcher.machines.requests import Request, Requests
+from pulumi_tpu_stacks import network
 
 
 def create(stored: Requests, opts: ResourceOptions) -> list[Resource]:
@@ -46,13 +47,7 @@ def _template(request: Request, metadata: dict[str, str], opts: ResourceOptions)
         scheduling=body["scheduling"],
         reservation_affinity={"type": reservation["consumeReservationType"]} if reservation else None,
         disks=[boot_disk, *data],
-        network_interfaces=[
-            {
-                "subnetwork": card["subnetwork"],
-                "nic_type": card.get("nicType"),
-                "access_configs": [{}] * len(card["accessConfigs"]),
-            }
-        ],
+        network_interfaces=[network.interface(card)],
         service_account=account,
         tags=body["tags"]["items"],
         labels=request.body["labels"],

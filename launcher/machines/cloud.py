@@ -5,15 +5,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from launcher.base_output import Base
-from launcher.bucket import open_bucket
 from launcher.cluster import Cluster, MachineState, Observed
-from launcher.common import clock, naming
+from launcher.common import naming
 from launcher.common.errors import LauncherError, Released, Unavailable, bookkeeping
 from launcher.common.progress import log
-from launcher.cost import metering
 from launcher.google import api
 from launcher.google.api import Json
-from launcher.machines import catalog, endpoints, inventory, limit_checks, machines_of, requests, zones
+from launcher.machines import catalog, endpoints, inventory, lifecycle, limit_checks, machines_of, requests, zones
 from launcher.machines.config import ComputeConfig
 from launcher.machines.found import Found, note_unmetered
 from launcher.machines.interface import Guard, Machines
@@ -139,7 +137,6 @@ class CloudMachines(Machines):
 
         It takes several looks, since a VM's disk shows only once the VM is gone.
         """
-        cluster, bucket = self.cluster, open_bucket(self.cluster.store)
         for _ in range(3):
             found = self.find(zones)
             if not (chosen := doomed(found)):
@@ -147,9 +144,8 @@ class CloudMachines(Machines):
             self.note_unmetered(chosen)
             inventory.delete(chosen)
             if not any(item.is_machine and item not in chosen for item in found):
-                with bookkeeping("record the end of billing"):
-                    metering.close(bucket, cluster.stack, cluster.lease, clock.now(), "replaced", if_billing=True)
-        raise Unavailable(f"Machines of {cluster.stack} keep appearing. See them with: tpus list")
+                lifecycle.end_billing(self.cluster, "replaced")
+        raise Unavailable(f"Machines of {self.cluster.stack} keep appearing. See them with: tpus list")
 
     def delete(self) -> None:
         """The jobs that hold the limits go last, once nothing is left for them to release."""

@@ -18,7 +18,7 @@ from launcher.google import api
 from launcher.google.api import Json
 from launcher.google.errors import explained
 from launcher.host.limits import save_before
-from launcher.machines import inventory, race, requests
+from launcher.machines import inventory, lifecycle, race, requests
 from launcher.machines.canceller import Canceller
 from launcher.machines.cloud import CloudMachines, cloud_machines
 from launcher.machines.config import ComputeConfig
@@ -221,10 +221,8 @@ class _Entrant:
         inventory.delete(self.machines.of_lease(self.machines.parts()))
         self.canceller.forget(*self.machines.parts())
         if self.was_partial:
-            self.was_partial, cluster = False, self.cluster
-            with bookkeeping("record the end of billing"):
-                bucket = open_bucket(cluster.store)
-                metering.close(bucket, cluster.stack, cluster.lease, clock.now(), "replaced", if_billing=True)
+            self.was_partial = False
+            lifecycle.end_billing(self.cluster, "replaced")
 
 
 def save_at(labels: Mapping[str, str], started: float) -> float | None:

@@ -60,6 +60,12 @@ def update_ledger(cluster: Cluster, observed: Observed | None = None) -> None:
         metering.catch_up(open_bucket(cluster.store), cluster, observed or machines_of(cluster).observe(), clock.now())
 
 
+def end_billing(cluster: Cluster, cause: str) -> None:
+    """Record that the machines bill no more, unless the ledger says so already."""
+    with bookkeeping("record the end of billing"):
+        metering.close(open_bucket(cluster.store), cluster.stack, cluster.lease, clock.now(), cause, if_billing=True)
+
+
 def _refuse_if_released(cluster: Cluster) -> None:
     if release := ledger.earliest_release(open_bucket(cluster.store), cluster.lease, clock.now()):
         raise Released(
@@ -140,19 +146,15 @@ def discard_machines(cluster: Cluster) -> None:
     update_ledger(cluster)
     machines_of(cluster).discard()
     if not traits_of(cluster).keeps_disk:
-        with bookkeeping("record the end of billing"):
-            bucket = open_bucket(cluster.store)
-            metering.close(bucket, cluster.stack, cluster.lease, clock.now(), "preempted", if_billing=True)
+        end_billing(cluster, "preempted")
 
 
 def park_machines(cluster: Cluster, cause: ReleaseCause) -> None:
     """Release the machines as the cloud does at a budget or the idle limit, which leaves the lease to a queued run."""
-    bucket = open_bucket(cluster.store)
     update_ledger(cluster)
-    metering.order_release(bucket, cluster.lease, clock.now(), cause)
+    metering.order_release(open_bucket(cluster.store), cluster.lease, clock.now(), cause)
     machines_of(cluster).discard()
-    with bookkeeping("record the end of billing"):
-        metering.close(bucket, cluster.stack, cluster.lease, clock.now(), cause, if_billing=True)
+    end_billing(cluster, cause)
 
 
 def announce_destroy(cluster: Cluster) -> None:
