@@ -113,6 +113,9 @@ class Groups:
         )
         if seconds and not (90 <= seconds <= 7200 and template["scheduling"]["provisioningModel"] == "FLEX_START"):
             raise Refusal(400, "Invalid value for field 'resource.params.requestValidForDuration'.")
+        threads = asked.get("advancedMachineFeatures", {}).get("threadsPerCore")
+        if template["machineType"] == "ct6e-standard-8t" and threads != 1:
+            raise Refusal(400, "Invalid value for field 'resource.advancedMachineFeatures.threadsPerCore'.")
         if not seconds and (failure := compute.refusal(zone, template["machineType"], accelerator)):
             return compute.record(None, "insert", failure)
         vm = self.add_vm(zone, asked["name"], template, {it["key"]: it["value"] for it in asked["metadata"]["items"]})

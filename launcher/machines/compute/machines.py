@@ -69,6 +69,8 @@ class ComputeMachines(DisposableMachines):
             return
         entries = bodies.metadata(dict(metadata), self.cluster.kind)
         body: Json = {"name": name, "metadata": {"items": vms.metadata_items(entries)}}
+        if request["template"]["machineType"] in bodies.ONE_THREAD_PER_CORE:
+            body["advancedMachineFeatures"] = {"threadsPerCore": 1}
         if self.cluster.flex_start:
             seconds = min(max(round(request["queue_seconds"]), bodies.SHORTEST_VM_WAIT), bodies.LONGEST_VM_WAIT)
             body["params"] = {"requestValidForDuration": {"seconds": seconds}}

@@ -10,6 +10,7 @@ from launcher.machines.config import ComputeConfig
 from launcher.machines.gpu.request import DATA_DEVICE
 
 LONGEST_VM_WAIT, SHORTEST_VM_WAIT = 7200, 90  # seconds for which a single flex-start VM can wait in line
+ONE_THREAD_PER_CORE = ("ct6e-standard-8t",)  # Google demands that setting for these, which are never in a group
 
 
 def topology(config: ComputeConfig) -> str | None:
