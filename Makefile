@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 
-.PHONY: setup demo bench test test-quick chaos simulate lint lock
+.PHONY: setup demo bench test test-extended test-quick chaos simulate lint lock
 
 setup: .venv/.ready
 
@@ -15,7 +15,10 @@ demo: setup
 	@sh tools/demo.sh
 
 test: setup
-	$(BIN)/pytest -q -n 3 --dist loadfile
+	$(BIN)/pytest -q -n 3 --dist loadfile -m 'not extended and not slow'
+
+test-extended: setup
+	$(BIN)/pytest -q -n 3 --dist loadfile -m 'extended and not slow'
 
 test-quick: setup
 	$(BIN)/pytest -q -n 2 -m 'not e2e and not slow'

@@ -18,7 +18,7 @@ from tests.standins.cloud import Cloud
 from tests.support.capacity import BASE, WAYS, A, B, clean_up, new_stack
 from tests.support.rig import Rig, wait_for
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.extended]
 
 
 @pytest.fixture(scope="module")

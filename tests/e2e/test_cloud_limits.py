@@ -10,7 +10,7 @@ from launcher.host.layout import LeaseKeys
 from tests.standins.cloud import Cloud
 from tests.support.rig import Rig, wait_for
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.extended]
 ZONE = "us-central1-a"
 
 

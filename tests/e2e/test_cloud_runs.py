@@ -11,7 +11,7 @@ from tests.standins.cloud import Cloud
 from tests.support.jobs import TOTAL, Counter, finish
 from tests.support.rig import Rig, wait_for
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.extended]
 
 
 @pytest.fixture(scope="module")

@@ -134,6 +134,7 @@ def test_a_run_is_recovered_and_torn_down_with_no_laptop_and_read_from_another(r
 
 
 @pytest.mark.parametrize("kind", [{"queued": True}, {"accelerator": "t4"}], ids=["queued-tpu", "gpu"])
+@pytest.mark.extended
 def test_a_queue_waits_for_capacity_and_a_bare_up_adopts_its_machines(rig, cloud, kind):
     name = f"line-{len(kind.get('accelerator', ''))}"
     new_stack(rig, name, zones=[A], **kind)
@@ -160,6 +161,7 @@ def test_a_queue_waits_for_capacity_and_a_bare_up_adopts_its_machines(rig, cloud
     rig.destroy(name)
 
 
+@pytest.mark.extended
 def test_a_job_that_forges_the_bucket_gains_nothing_from_the_watcher(rig, cloud, tmp_path):
     new_stack(rig, "forged")
     job, base = Counter(rig, "forger"), rig.stack(BASE).base()
@@ -207,6 +209,7 @@ def test_a_job_that_forges_the_bucket_gains_nothing_from_the_watcher(rig, cloud,
     assert (cloud.machine("forged").body["acceleratorType"], len(cloud.machines)) == ("v6e-4", 2)
 
 
+@pytest.mark.extended
 def test_verify_tells_what_kept_the_watcher_from_installing_its_packages(rig, cloud):
     new_stack(rig, "offline")
     rig.up("offline")
@@ -217,6 +220,7 @@ def test_verify_tells_what_kept_the_watcher_from_installing_its_packages(rig, cl
     rig.destroy("offline")
 
 
+@pytest.mark.extended
 def test_a_sweep_on_copies_finishes_and_releases_them_with_no_command_running(rig, cloud):
     new_stack(rig, "grid")
     options = "--copies", "2", "--max-cost", "30", "--detach", "--yes", "-p", "x=0,1,0"
@@ -226,6 +230,7 @@ def test_a_sweep_on_copies_finishes_and_releases_them_with_no_command_running(ri
     assert (ends, cloud.run.denied) == (["succeeded", "failed", "succeeded"], [])
 
 
+@pytest.mark.extended
 def test_a_watcher_that_cannot_start_says_why_and_the_limits_hold(rig, cloud):
     new_stack(rig, "broken")
     cloud.run.failure = "Image 'python:3.12-slim' not found."
@@ -247,6 +252,7 @@ def test_a_watcher_that_cannot_start_says_why_and_the_limits_hold(rig, cloud):
 
 
 @pytest.mark.parametrize("kind", [{"maxHours": 9}, {"accelerator": "t4"}], ids=["tpu", "gpu"])
+@pytest.mark.extended
 def test_the_check_ends_itself_once_the_machines_are_released_and_the_next_up_restores_it(rig, cloud, kind):
     name = f"idle-{next(iter(kind)).lower()}"
     new_stack(rig, name, **kind)

@@ -10,7 +10,7 @@ import pytest
 from tests.support.jobs import finish
 from tests.support.rig import Rig, wait_for
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.extended]
 
 # The first attempt of a run whose name ends in $1 saves step 2, and waits there to be interrupted.
 TRAINER = """

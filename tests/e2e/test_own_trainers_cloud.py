@@ -13,7 +13,11 @@ from tests.support.projects import write
 from tests.support.rig import Rig, wait_for
 from tests.support.trainers import ONE_FILE, WITH_PATHLIB, Gates, unbroken_weight
 
-pytestmark = [pytest.mark.e2e, pytest.mark.skipif(not mounts.can_mount(), reason="needs gcsfuse and /dev/fuse")]
+pytestmark = [
+    pytest.mark.e2e,
+    pytest.mark.extended,
+    pytest.mark.skipif(not mounts.can_mount(), reason="needs gcsfuse and /dev/fuse"),
+]
 
 
 @pytest.fixture(scope="module")

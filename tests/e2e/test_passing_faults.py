@@ -17,7 +17,7 @@ from tests.standins.cloud import Cloud
 from tests.support.jobs import TOTAL, Counter, finish
 from tests.support.rig import Rig
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.extended]
 
 A, B, C = "us-central1-a", "us-central1-b", "us-central1-c"
 # The command line, with the watcher's waits cut from minutes to seconds.

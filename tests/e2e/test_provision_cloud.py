@@ -24,7 +24,7 @@ from tests.standins.fixtures import plant
 from tests.standins.web import Refusal
 from tests.support.rig import Rig, wait_for
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.extended]
 
 A, B, FAR = "us-central1-a", "us-central1-b", "europe-west4-a"
 

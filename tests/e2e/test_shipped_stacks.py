@@ -9,7 +9,7 @@ from launcher.machines.catalog import shape
 from tests.standins.cloud import Cloud
 from tests.support.rig import CHECKOUT, Rig
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.extended]
 BASES = ["base", "base-us-central1"]
 SHIPPED = sorted(path.stem.removeprefix("Pulumi.") for path in CHECKOUT.glob("stacks/Pulumi.*.yaml"))
 

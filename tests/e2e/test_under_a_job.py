@@ -11,7 +11,7 @@ import pytest
 from launcher.machines.local import processes
 from tests.support.rig import CHECKOUT, LAUNCHER, Rig, wait_for
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.extended]
 
 SCRIPT = CHECKOUT / "examples/exit_trap.sh"
 JOB = """mark() { mkdir -p "$LAUNCHER_CHECKPOINT_DIR"; touch "$LAUNCHER_CHECKPOINT_DIR/$1-$LAUNCHER_HOST_INDEX"; }

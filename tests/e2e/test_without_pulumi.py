@@ -21,7 +21,7 @@ from tests.standins.fixtures import plant
 from tests.support.jobs import TOTAL, Counter, finish
 from tests.support.rig import CHECKOUT, Rig, wait_for
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.extended]
 A, B = "us-central1-a", "us-central1-b"
 KINDS = {
     "plain": {"accelerator": "v6e-4"},

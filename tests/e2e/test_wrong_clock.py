@@ -10,7 +10,7 @@ import pytest
 from tests.standins.cloud import Cloud
 from tests.support.rig import Rig
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.extended]
 
 WRONG_CLOCK = """
 import os, time

@@ -8,7 +8,7 @@ import pytest
 
 from tests.training.helpers import chat, records
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.extended]
 MIXTURE = ("steps=30", "context=48", "data.train=[python-docs,chats.jsonl]", "data.weights=[1,2]", "eval.every=4")
 RUN = (*MIXTURE, "checkpoint.every=10", "checkpoint.keep=2")
 

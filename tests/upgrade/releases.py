@@ -9,6 +9,7 @@ from tests.support.rig import CHECKOUT
 
 RELEASE_0_2 = "a0d0b9a"
 RELEASE_0_3 = "782662e"
+RELEASE_0_4 = "a005307"
 LAST_WITH_A_COPIED_PROGRAM = "5736286"
 
 
