@@ -34,6 +34,6 @@ def test_its_run_goes_on_and_both_releases_take_turns_on_the_same_machine(tmp_pa
 
         for number, launcher in enumerate([{}, old, {}, old]):
             (rig.root / "edited").write_text(str(number))
-            assert rig.tpus("train", "-s", STACK, "--no-jax", "--", "cat edited", **launcher).stdout == str(number)
+            assert rig.tpus("train", "-s", STACK, "--no-jax", "--", "cat edited", **launcher).stdout == f"{number}\n"
         rig.destroy(STACK)
         assert cloud.is_empty
