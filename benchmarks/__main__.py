@@ -16,6 +16,7 @@ import psutil
 
 import tests.conftest  # noqa: F401 - keeps Google's libraries and Pulumi off the network
 from benchmarks import (
+    bucket_transfers,
     commands,
     goodput,
     growth,
@@ -60,6 +61,7 @@ CASES: dict[str, Callable[[Path, Path, argparse.Namespace], None]] = {
     "recovery": lambda folder, tree, given: recovery.recovery(folder, tree, given.repeats),
     "snapshots": lambda folder, *_: snapshots.snapshots(folder),
     "copy": lambda folder, _, given: transfers.copies(folder, given.repeats),
+    "bucket": lambda folder, _, given: bucket_transfers.compare(folder, given.scale),
     "help": lambda *_: help_pages(),
     "records": lambda folder, _, given: records.on_local(folder, given.repeats),
     "logs": lambda folder, *_: long_run.logs(folder),
@@ -78,6 +80,7 @@ def options() -> argparse.Namespace:
     parser.add_argument("--peer", type=Path, help="A folder whose run.sh times tpuz. Without it, tpuz is left out.")
     parser.add_argument("--repeats", type=int, default=3, help="Times are medians of this many. Default: 3.")
     parser.add_argument("--hosts", type=int, nargs="+", default=[4, 16, 64, 256], help="The pod sizes for growth.")
+    parser.add_argument("--scale", type=float, default=0.1, help="For bucket: 1 is 5 GB or 50,000 files. Default: 0.1.")
     given = parser.parse_args()
     if unknown := [name for name in given.cases if name not in CASES]:
         parser.error(f"there is no case {unknown[0]}. Choose from {', '.join(CASES)}.")

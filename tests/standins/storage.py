@@ -1,4 +1,4 @@
-"""Cloud Storage's JSON API, in memory. It enforces generation preconditions, and service accounts' grants."""
+"""Cloud Storage's JSON API and multipart uploads, in memory. It enforces generation preconditions and grants."""
 
 import base64
 import hashlib
@@ -15,12 +15,40 @@ from tests.standins.web import Refusal, Reply, Request, page_of, route, timestam
 
 BUCKET = r"/storage/v1/b/([^/]+)"
 OBJECT = BUCKET + r"/o/(.+)"
+XML_OBJECT = r"/([^/]+)/((?:runs|scratch|cache|data|mine)(?:/|%2F).+)"
+SMALLEST_PART = 5 << 20  # bytes in any part of a multipart upload but the last
+
+
+class Assembled:
+    """The parts of a multipart upload, which slice like bytes. Joining them would take twice the memory."""
+
+    def __init__(self, parts):
+        self.parts = parts
+
+    def __len__(self):
+        return sum(map(len, self.parts))
+
+    def __getitem__(self, span):
+        (start, end, _), found = span.indices(len(self)), []
+        for part in self.parts:
+            found.append(part[max(start, 0) : max(end, 0)])
+            start, end = start - len(part), end - len(part)
+        return b"".join(filter(None, found))
 
 
 @dataclass
 class Blob:
-    data: bytes
+    data: bytes | Assembled
     resource: dict
+
+
+def _hashes(data):
+    """What a multipart upload has made has no MD5."""
+    is_assembled, crc = isinstance(data, Assembled), google_crc32c.Checksum()
+    for part in data.parts if is_assembled else [data]:
+        crc.update(part)
+    digests = {"crc32c": crc.digest()} | ({} if is_assembled else {"md5Hash": hashlib.md5(data).digest()})
+    return {name: base64.b64encode(digest).decode() for name, digest in digests.items()}
 
 
 def _parts(request):
@@ -39,6 +67,7 @@ class Storage:
         self.buckets = {}  # name: resource
         self.blobs = {}  # bucket: {key: Blob}
         self.uploads = {}
+        self.multipart_uploads = {}  # the unfinished ones, whose parts Google bills. ID: {part's number: bytes}
         self.generation = time.time_ns() // 1000
 
     def add_bucket(self, name, location="US-CENTRAL2", **fields):
@@ -64,8 +93,7 @@ class Storage:
             "timeCreated": now,
             "updated": now,
             "mediaLink": f"{link}?generation={self.generation}&alt=media",
-            "md5Hash": base64.b64encode(hashlib.md5(data).digest()).decode(),
-            "crc32c": base64.b64encode(google_crc32c.value(data).to_bytes(4)).decode(),
+            **_hashes(data),
         }
         self.blobs[bucket][key] = Blob(data, resource)
         return resource
@@ -149,16 +177,15 @@ class Storage:
         }
         span = re.fullmatch(r"bytes=(\d*)-(\d*)", request.headers.get("range", ""))
         if not span:
-            return Reply(
-                blob.data, 200, headers | {"x-goog-hash": f"crc32c={resource['crc32c']},md5={resource['md5Hash']}"}
-            )
+            md5 = f",md5={resource['md5Hash']}" if "md5Hash" in resource else ""
+            return Reply(blob.data[:], 200, headers | {"x-goog-hash": f"crc32c={resource['crc32c']}{md5}"})
         first = int(span[1]) if span[1] else max(0, size - int(span[2]))
         last = min(int(span[2]), size - 1) if span[1] and span[2] else size - 1
         if first >= size:
             raise Refusal(416, "The requested range cannot be satisfied.")
         return Reply(blob.data[first : last + 1], 206, headers | {"Content-Range": f"bytes {first}-{last}/{size}"})
 
-    @route("GET", r"/([^/]+)/((?:runs|scratch|cache|data|mine)(?:/|%2F).+)")
+    @route("GET", XML_OBJECT)
     def read(self, request, bucket, key):
         """The XML API's form, which gcsfuse uses."""
         request.query["alt"] = "media"
@@ -188,7 +215,7 @@ class Storage:
     def compose(self, request, bucket, key):
         """gcsfuse appends to a large object this way."""
         plain, wish = Request("GET", "", request.headers), request.json
-        data = b"".join(self._blob(plain, bucket, source["name"]).data for source in wish["sourceObjects"])
+        data = b"".join(self._blob(plain, bucket, source["name"]).data[:] for source in wish["sourceObjects"])
         return self._write(request, bucket, key, data, wish.get("destination", {}))
 
     @route("POST PUT DELETE", "/upload" + BUCKET + "/o")
@@ -224,6 +251,29 @@ class Storage:
         return self._write(
             opening, bucket, opening.json.get("name") or opening.query["name"], bytes(data), opening.json
         )
+
+    @route("POST PUT DELETE", XML_OBJECT)
+    def multipart_upload(self, request, bucket, key):
+        """The XML API's upload in parts, which Google's transfer_manager uses."""
+        self._open(request, bucket, "create", key)
+        if request.url.endswith("?uploads"):
+            self.multipart_uploads[ticket := uuid.uuid4().hex] = {}
+            result = f'<Result xmlns="http://s3.amazonaws.com/doc/2006-03-01/"><UploadId>{ticket}</UploadId></Result>'
+            return Reply(result.encode())
+        if (ticket := request.query["uploadId"]) not in self.multipart_uploads:
+            raise Refusal(404, "The requested upload was not found.")
+        if request.method == "PUT":
+            self.multipart_uploads[ticket][int(request.query["partNumber"])] = request.body
+            crc = _hashes(Assembled([request.body]))["crc32c"]
+            return Reply(headers={"ETag": f'"{crc}"', "x-goog-hash": f"crc32c={crc}"})
+        if request.method == "POST":
+            numbers = re.findall(rb"<PartNumber>(\d+)<", request.body)
+            parts = [self.multipart_uploads[ticket][int(number)] for number in numbers]
+            if any(len(part) < SMALLEST_PART for part in parts[:-1]):
+                raise Refusal(400, "Your proposed upload is smaller than the minimum object size.")
+            self._write(request, bucket, key, Assembled(parts), {})
+        del self.multipart_uploads[ticket]
+        return Reply(code=200 if request.method == "POST" else 204)
 
     @route("POST", "/batch/storage/v1")
     def batch(self, request):
