@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 from benchmarks import measure
 from benchmarks.bucket_steps import BUCKET, PREFIX, RUN
+from benchmarks.far_cloud import STACK
 from benchmarks.measure import Sample, megabytes, seconds
 from benchmarks.pod import ROUND_TRIP
 from benchmarks.transfers import write_small_files
 from launcher.common.records import encode
 from launcher.history.events import Started
 from launcher.host.layout import RunKeys
-from launcher.pulumi.stack import BUCKET_VARIABLE
+from launcher.pulumi import pointers
 from launcher.runs.checkpoints.layouts import MARKER
 from tests.standins.cloud import Cloud
 from tests.standins.storage import Blob
@@ -83,10 +84,14 @@ class Transfers:
 
     def __init__(self, cloud: Cloud, rig: Rig) -> None:
         self.cloud, self.rig, self.keys = cloud, rig, RunKeys(RUN)
-        self.env = rig.env | {BUCKET_VARIABLE: BUCKET, "PYTHONPATH": str(CHECKOUT)}
+        self.env = rig.env | {"PYTHONPATH": str(CHECKOUT)}
         self.env["GCE_METADATA_HOST"] = cloud.url.removeprefix("http://")
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)
         cloud.storage.add_bucket(BUCKET)
+        rig.configure(STACK, accelerator="v4-8")
+        with rig.active():  # as `up` leaves it, so that no command starts Pulumi
+            backend = rig.stack(STACK).backend.id
+            pointers.remember(pointers.Pointer(backend=backend, stack=STACK, owner="owner", store=f"gs://{BUCKET}"))
         story = Story(samples.cluster(hosts=1, store=f"gs://{BUCKET}"), 0, RUN)
         story.then(
             Started, 1, attempt=1, hosts=1, accelerator="v4-8", zone="", nonce="", resume_step=None, budget_stop=None
@@ -110,13 +115,15 @@ class Transfers:
         yield self._row("transfer_manager's upload", up)
         yield self._row("transfer_manager's download", down := download(*STEPS, "google_download"))
         self._make_checkpoint()
-        yield self._row("`checkpoints download`", download(*LAUNCHER, "checkpoints", "download", RUN, "--into"), down)
+        yield self._row(
+            "`checkpoints download`", download(*LAUNCHER, "checkpoints", "download", RUN, "-s", STACK, "--into"), down
+        )
         self._remove(self.keys.checkpoints)
         yield self._row("`--data`", self._run(*STEPS, "data", source), up)
         self._remove("data/")
         yield self._row("Saving a snapshot", self._run(*STEPS, "save", source), up)
         yield self._row("Restoring it", download(*STEPS, "restore"), down)
-        yield self._row("`collect`", download(*LAUNCHER, "collect", RUN, "--into"), down)
+        yield self._row("`collect`", download(*LAUNCHER, "collect", RUN, "-s", STACK, "--into"), down)
         self._remove("")
 
     def _run(self, *argv: object) -> Timed:

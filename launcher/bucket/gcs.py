@@ -21,6 +21,7 @@ from google.cloud.storage import Blob, Client
 from google.cloud.storage.exceptions import DataCorruption
 from google.cloud.storage.retry import DEFAULT_RETRY
 
+from launcher.bucket import gcs_files
 from launcher.bucket.base import Bucket
 from launcher.common.errors import Unavailable
 from launcher.common.home import cache
@@ -32,8 +33,7 @@ from launcher.host.files import draft_of, write_atomically
 
 RETRY = DEFAULT_RETRY.with_timeout(20)
 CALL = {"retry": RETRY, "timeout": 20}
-TRANSFER = {"retry": DEFAULT_RETRY, "timeout": 120}
-CONNECTIONS = 10  # the size of the client's pool
+CONNECTIONS = 32  # the size of the client's pool
 COPY = "tpus-copy"  # the key in an object's metadata
 USED = "tpus-used"  # another key there
 LONGEST_COPY = 4 << 10  # Google's limit for one value there
@@ -48,6 +48,8 @@ class GcsBucket(Bucket):
         with self._answering():
             client = Client(project=None, credentials=storage_credentials())
             set_clock_by(client._http, client.api_endpoint)
+            for adapter in client._http.adapters.values():
+                adapter.init_poolmanager(connections=10, maxsize=CONNECTIONS)
             self.bucket = client.bucket(url.removeprefix("gs://"))
 
     @contextmanager
@@ -67,7 +69,7 @@ class GcsBucket(Bucket):
 
     def read(self, key: str) -> bytes | None:
         with self._answering(), suppress(exceptions.NotFound):
-            return self.bucket.blob(key).download_as_bytes(**CALL)
+            return self.bucket.blob(key).download_as_bytes(single_shot_download=True, **CALL)
         return None
 
     def exists(self, key: str) -> bool:
@@ -136,12 +138,12 @@ class GcsBucket(Bucket):
 
     def upload(self, key: str, source: Path) -> None:
         with self._answering():
-            self.bucket.blob(key).upload_from_filename(str(source), **TRANSFER)
+            gcs_files.upload(self.bucket.blob(key), source)
 
-    def download(self, key: str, target: Path) -> None:
+    def download(self, key: str, target: Path, size: int | None = None) -> None:
         with self._answering(), draft_of(target) as draft:
             try:
-                self.bucket.blob(key).download_to_filename(str(draft), **TRANSFER)
+                gcs_files.download(self.bucket.blob(key), draft, size)
             except exceptions.NotFound as error:
                 raise FileNotFoundError(f"{self.locate(key)} does not exist") from error
             draft.replace(target)
@@ -156,7 +158,7 @@ class GcsBucket(Bucket):
         source, target, token = self.bucket.blob(key), self.bucket.blob(to), None
         with self._answering():
             try:
-                while token := target.rewrite(source, token, **TRANSFER)[0]:
+                while token := target.rewrite(source, token, **gcs_files.TRANSFER)[0]:
                     pass
             except exceptions.NotFound as error:
                 raise FileNotFoundError(f"{self.locate(key)} does not exist") from error

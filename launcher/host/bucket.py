@@ -45,8 +45,11 @@ class Bucket(ABC):
     def upload(self, key: str, source: Path) -> None: ...
 
     @abstractmethod
-    def download(self, key: str, target: Path) -> None:
-        """Replace `target` atomically. A missing object raises FileNotFoundError."""
+    def download(self, key: str, target: Path, size: int | None = None) -> None:
+        """Replace `target` atomically. A missing object raises FileNotFoundError.
+
+        `size` is what a listing gave for the object, and only serves to choose the quickest way.
+        """
 
     def size(self, key: str) -> int | None:
         """That of the object, or None if it does not exist."""
@@ -109,7 +112,7 @@ class Folder(Bucket):
     def upload(self, key: str, source: Path) -> None:
         _copy(source, self.root / key)
 
-    def download(self, key: str, target: Path) -> None:
+    def download(self, key: str, target: Path, size: int | None = None) -> None:
         _copy(self.root / key, target)
 
     def read_range(self, key: str, start: int, size: int) -> bytes:

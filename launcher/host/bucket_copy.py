@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import stat
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,9 +11,8 @@ from . import transfer
 from .bucket import Bucket
 from .errors import HostError
 from .opening import open_bucket
+from .parallel import in_parallel
 from .text import object_name
-
-THREADS = 8
 
 
 def split(url: str) -> tuple[str, str]:
@@ -23,9 +21,12 @@ def split(url: str) -> tuple[str, str]:
     return f"gs://{name}", key
 
 
-def _each(move: Callable[..., None], jobs: list[tuple[Bucket, str, Path]], dry_run: bool) -> None:
-    with ThreadPoolExecutor(THREADS) as pool:
-        list(pool.map(lambda job: move(*job), () if dry_run else jobs))
+def _each(
+    move: Callable[[Bucket, str, Path, int], None], jobs: list[tuple[Bucket, str, Path, int]], dry_run: bool
+) -> None:
+    """Each job ends with its file's size."""
+    if not dry_run:
+        in_parallel(lambda job: move(*job), {job: job[-1] for job in jobs})
 
 
 def fetch(urls: list[str], target: str, dry_run: bool, opener: Callable[[str], Bucket] = open_bucket) -> dict[str, Any]:
@@ -45,11 +46,15 @@ def fetch(urls: list[str], target: str, dry_run: bool, opener: Callable[[str], B
         folders = sorted({str(folder) for each in sizes for folder in PurePosixPath(each).parents} - {"."})
         mode = stat.S_IFREG if "" in sizes else stat.S_IFDIR
         sources.append(transfer.Source(url, name, mode, [], folders, len(sizes), sum(sizes.values())))
-        listings.append([(bucket, f"{prefix}{each}" if each else key, each) for each in sizes])
+        listings.append([(bucket, f"{prefix}{each}" if each else key, each, sizes[each]) for each in sizes])
     transfer.check_names(sources)
     root, names = transfer.destination(sources, target)
-    jobs = [(at, key, Path(root, names[i], each)) for i, listed in enumerate(listings) for at, key, each in listed]
-    _each(lambda bucket, key, path: bucket.download(key, path), jobs, dry_run)
+    jobs = [
+        (at, key, Path(root, name, each), size)
+        for name, listed in zip(names, listings, strict=True)
+        for at, key, each, size in listed
+    ]
+    _each(lambda bucket, key, path, size: bucket.download(key, path, size), jobs, dry_run)
     return _done(sources, urls, [transfer.shown(Path(root, name)) for name in names])
 
 
@@ -68,8 +73,9 @@ def store(paths: list[str], url: str, dry_run: bool, opener: Callable[[str], Buc
             if object_name(below) != below:
                 raise HostError(f"{below!r} is a name that no bucket takes. Rename it.")
             if file.is_file():
-                jobs.append((bucket, f"{keys[index]}/{below}".lstrip("/") if source.is_folder else keys[index], file))
-    _each(lambda at, key, path: at.upload(key, path), jobs, dry_run)
+                to = f"{keys[index]}/{below}".lstrip("/") if source.is_folder else keys[index]
+                jobs.append((bucket, to, file, file.stat().st_size))
+    _each(lambda at, key, path, _: at.upload(key, path), jobs, dry_run)
     return _done(sources, list(map(transfer.shown, paths)), list(map(bucket.locate, keys)))
 
 

@@ -6,11 +6,13 @@ import http.client
 import json
 import os
 import shutil
+import ssl
 import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
@@ -57,8 +59,15 @@ def _access_token(renew: bool) -> str:
     return _token[0]
 
 
+@cache
+def _certificates() -> ssl.SSLContext:
+    """Left to itself, Python 3.10 reads all the system's certificates again for each request."""
+    return ssl.create_default_context()
+
+
 def call(url: str, consume: Callable[[Any], T], method: str = "GET", body: bytes | Path | None = None) -> T:
     """One request, tried again on transient errors. `consume` reads the reply."""
+    context = _certificates() if url.startswith("https:") else None
     for tries, pause in enumerate((*PAUSES, None)):
         try:
             headers = {"Authorization": f"Bearer {_access_token(renew=tries > 0)}"}
@@ -68,7 +77,8 @@ def call(url: str, consume: Callable[[Any], T], method: str = "GET", body: bytes
             if isinstance(body, Path):
                 size = body.stat().st_size
                 data, headers["Content-Length"] = _first_bytes(body, size), str(size)
-            with urllib.request.urlopen(urllib.request.Request(url, data, headers, method=method), timeout=30) as reply:
+            request = urllib.request.Request(url, data, headers, method=method)
+            with urllib.request.urlopen(request, timeout=30, context=context) as reply:
                 return consume(reply)
         except urllib.error.HTTPError as error:
             if pause is None or error.code not in TRANSIENT:
@@ -178,7 +188,7 @@ class RestBucket(Bucket):
                 raise
             raise FileNotFoundError(f"{self.locate(key)} does not exist") from None
 
-    def download(self, key: str, target: Path) -> None:
+    def download(self, key: str, target: Path, size: int | None = None) -> None:
         def save(reply: Any) -> None:
             with draft_of(target) as draft:
                 with draft.open("wb") as file:

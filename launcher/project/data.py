@@ -15,12 +15,12 @@ from launcher.bucket import open_bucket
 from launcher.bucket.base import Bucket
 from launcher.common import units
 from launcher.common.errors import LauncherError, UsageError
-from launcher.common.parallel import in_parallel
 from launcher.common.phrases import files_of_size, shortened
 from launcher.common.progress import OnProgress, log, phase
 from launcher.common.records import Record, encode
 from launcher.host.files import DRAFT, write_atomically
 from launcher.host.layout import data_key
+from launcher.host.parallel import in_parallel
 from launcher.host.patterns import has_private_name
 from launcher.host.text import object_name
 from launcher.project.ignore import NEVER_USEFUL

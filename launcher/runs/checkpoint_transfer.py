@@ -13,7 +13,6 @@ from launcher.bucket import open_bucket
 from launcher.bucket.base import Bucket
 from launcher.common.errors import LauncherError, UsageError
 from launcher.common.naming import check_name
-from launcher.common.parallel import in_parallel
 from launcher.common.phrases import files_of_size, shortened
 from launcher.common.progress import OnProgress, log
 from launcher.common.records import Value
@@ -21,6 +20,7 @@ from launcher.history.journal import Journal
 from launcher.host.bucket import Item
 from launcher.host.files import DRAFT
 from launcher.host.layout import RunKeys
+from launcher.host.parallel import in_parallel
 from launcher.host.patterns import TRAINER_STATE
 from launcher.host.text import object_name
 from launcher.project.root import Project
@@ -210,9 +210,8 @@ def upload(plan: Upload, on_progress: OnProgress | None = None) -> Saved:
     for marker in reversed(markers):
         bucket.delete(key + marker)
     bucket.write(key + UPLOADING, b"")
-    for item in plan.replaces:
-        if item.key.removeprefix(key) not in (*plan.files, UPLOADING):
-            bucket.delete(item.key)
+    left_over = {item.key.removeprefix(key) for item in plan.replaces} - {*plan.files, UPLOADING}
+    in_parallel(lambda name: bucket.delete(key + name), dict.fromkeys(left_over, 0))
     data = {name: size for name, size in plan.files.items() if name not in markers}
     in_parallel(lambda name: bucket.upload(key + name, plan.source / name), data, on_progress)
     arrived = {item.key.removeprefix(key): item.size for item in bucket.items(key)}
@@ -270,7 +269,7 @@ def download(plan: Download, on_progress: OnProgress | None = None) -> Path:
     try:
         with suppress(FileNotFoundError):
             sizes, copy = {item.key: item.size for item in plan.items}, draft / plan.target.name
-            in_parallel(lambda each: bucket.download(each, copy / each.removeprefix(key)), sizes, on_progress)
+            in_parallel(lambda at: bucket.download(at, copy / at.removeprefix(key), sizes[at]), sizes, on_progress)
             if _items(plan.saves, plan.checkpoint) == plan.items:
                 return copy.rename(plan.target)
         raise LauncherError(

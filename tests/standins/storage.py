@@ -15,7 +15,7 @@ from tests.standins.web import Refusal, Reply, Request, page_of, route, timestam
 
 BUCKET = r"/storage/v1/b/([^/]+)"
 OBJECT = BUCKET + r"/o/(.+)"
-XML_OBJECT = r"/([^/]+)/((?:runs|scratch|cache|data|mine)(?:/|%2F).+)"
+XML_OBJECT = r"/([^/]+)/((?:runs|scratch|cache|data|bundles|mine)(?:/|%2F).+)"
 SMALLEST_PART = 5 << 20  # bytes in any part of a multipart upload but the last
 
 

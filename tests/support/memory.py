@@ -45,5 +45,5 @@ class MemoryBucket(Bucket):
     def upload(self, key, source):
         self.write(key, source.read_bytes())
 
-    def download(self, key, target):
+    def download(self, key, target, size=None):
         target.write_bytes(self.read(key))

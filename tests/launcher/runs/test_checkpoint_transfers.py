@@ -46,7 +46,7 @@ class Fragile(FolderBucket):
 
 @pytest.fixture
 def checkpoint_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("launcher.common.parallel.THREADS", 1)
+    monkeypatch.setattr("launcher.host.parallel.THREADS", 1)
     return CheckpointFolder(Fragile(str(tmp_path / "bucket")), "a")
 
 
