@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from .bucket import Bucket
@@ -29,6 +29,7 @@ PIECE = 16 << 20  # bytes
 SMALL = 1 << 20
 FEWEST_PACKED = 32  # fewer small files get an object each, which can be dropped as soon as that file changes
 THREADS = 8
+NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 def _digest(data: bytes) -> str:
@@ -91,11 +92,12 @@ def upload(
     return found
 
 
-def download(bucket: Bucket, root: str, files: Mapping[Path, Iterable[Sequence[Any]]]) -> None:
-    """Write new files from their parts, fetching each object once. One that has gone raises FileNotFoundError."""
-    uses: dict[str, list[tuple[Path, int, int, int]]] = {}
+def download(bucket: Bucket, root: str, files: Mapping[str, Sequence[Sequence[Any]]]) -> None:
+    """Write new files, by path, from their parts. Each object is fetched once, or raises FileNotFoundError."""
+    uses: dict[str, list[tuple[str, int, int, int]]] = {}
     for path, parts in files.items():
-        path.touch(0o600, exist_ok=False)
+        if len(parts) != 1:  # a file of one part is created as it is written
+            os.close(os.open(path, NEW_FILE, 0o600))
         position = 0
         for key, offset, size in parts:
             uses.setdefault(key, []).append((path, position, offset, size))
@@ -104,20 +106,33 @@ def download(bucket: Bucket, root: str, files: Mapping[Path, Iterable[Sequence[A
     def fetch(key: str) -> None:
         name = key.rpartition("/")[2]
         if not re.fullmatch(r"attempts/\d+/data/host-\d+/\w+", key):  # a whole file, of any size
-            for path, *_ in uses[key]:
-                bucket.download(root + key, path)
+            for path, _, _, size in uses[key]:
+                bucket.download(root + key, Path(path), size)
             return
         if (data := bucket.read(root + key)) is None:
             raise FileNotFoundError(f"{bucket.locate(root + key)} does not exist")
         if _digest(data) != name:
             raise OSError(f"{bucket.locate(root + key)} is damaged")
-        for path, position, offset, size in uses[key]:
-            with path.open("r+b") as file:
-                file.seek(position)
-                file.write(memoryview(data)[offset : offset + size])
+        # Threads that write many small files at once spend their time handing Python's lock to each other.
+        with writing_small_files if len(uses[key]) >= FEWEST_PACKED else nullcontext():
+            for path, position, offset, size in uses[key]:
+                flags = NEW_FILE if len(files[path]) == 1 else os.O_WRONLY
+                _write(path, flags, position, memoryview(data)[offset : offset + size])
 
+    writing_small_files = threading.Lock()
     with ThreadPoolExecutor(THREADS) as pool:
         list(pool.map(fetch, uses))
+
+
+def _write(path: str, flags: int, position: int, data: memoryview) -> None:
+    """In three system calls, where Python's own files take twice as many."""
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        while data:
+            written = os.pwrite(descriptor, data, position)
+            data, position = data[written:], position + written
+    finally:
+        os.close(descriptor)
 
 
 def read(bucket: Bucket, root: str, parts: Iterable[Part], start: int, size: int) -> bytes:

@@ -43,7 +43,7 @@ def restore(job: Job, earlier: Path) -> list[int]:
             if entry["kind"] == "link" and not _has_lost_its_target(path, entry, folder):
                 path.symlink_to(entry["target"])
             elif not _reuse(earlier / name, path, entry):
-                missing[path] = entry["parts"]
+                missing[str(path)] = entry["parts"]
     contents.download(job.bucket, job.keys.root, missing)
     for name, entry in sorted(files.items(), reverse=True):  # a folder may be read-only, so it comes after its files
         if entry["kind"] != "removed" and not (folder / name).is_symlink():

@@ -65,6 +65,10 @@ def default_folder(run: str) -> Path:
     return Path(FOLDER, run)
 
 
+def _leads_out(link: str, target: str) -> bool:
+    return os.path.normpath(Path(link).parent / target).startswith(("/", ".."))
+
+
 def _in_snapshots(session: Session, attempt: Attempt, hosts: Sequence[int]) -> dict[tuple[str, str], dict[int, Stored]]:
     """By place and name, then by host. A copy that a host was given in a recovery counts as its writer's."""
     state = manifests.latest(session.bucket, session.name, attempt.number, attempt.started.hosts)
@@ -72,8 +76,9 @@ def _in_snapshots(session: Session, attempt: Attempt, hosts: Sequence[int]) -> d
     for files in state.values():
         for path, entry in files.items():
             place, _, name = path.partition("/")
-            leads_out = os.path.normpath(Path(name).parent / entry["target"]).startswith(("/", ".."))
-            is_wanted = entry["parts"] is not None or (entry["kind"] == "link" and not leads_out)
+            is_wanted = entry["parts"] is not None or (
+                entry["kind"] == "link" and not _leads_out(name, entry["target"])
+            )
             if is_wanted and entry["by"][1] in hosts:
                 found[place, name][entry["by"][1]] = Stored(entry["parts"], entry["mode"], entry["target"])
     return found
@@ -138,11 +143,11 @@ def refresh(session: Session, patterns: Sequence[str]) -> None:
             log.warning("%s\nOnly what is already in the bucket is collected.", error)
 
 
-def _target(into: Path, name: str) -> Path:
+def _make_folder_for(into: Path, name: str) -> None:
     target = into / name
     if not target.parent.resolve().is_relative_to(into.resolve()) or target.name == "..":
         raise LauncherError(f"{name} would be written outside {into}, so it is not collected. Choose an empty folder.")
-    return target
+    target.parent.mkdir(parents=True, exist_ok=True)
 
 
 def fetch(session: Session, plan: CollectPlan) -> list[Path]:
@@ -153,29 +158,40 @@ def fetch(session: Session, plan: CollectPlan) -> list[Path]:
     if plan.into.parent == Path(FOLDER) and not (ignore := plan.into.with_name(".gitignore")).exists():
         ignore.write_text("*\n")
     wanted = {(name, host): each for name, hosts in plan.files.items() for host, each in hosts.items()}
-    written = []
     with (
         phase(f"Downloading {files_of_size(len(wanted), sum(each.size for each in wanted.values()))}"),
         TemporaryDirectory(prefix=".tpus-", dir=plan.into) as scratch,
     ):
-        copies = {version: Path(scratch, str(number)) for number, version in enumerate(wanted)}
+        # Paths are plain strings here, since pathlib would take longer over a small file than the disk does.
+        copies = {version: f"{scratch}/{number}" for number, version in enumerate(wanted)}
         parts = {copies[version]: each.parts for version, each in wanted.items() if each.parts is not None}
         contents.download(session.bucket, session.journal.keys.root, parts)
         for version, each in wanted.items():
             if each.parts is None:
-                copies[version].symlink_to(each.target)
+                Path(copies[version]).symlink_to(each.target)
             else:
-                copies[version].chmod(each.mode & 0o755 | 0o600)
-        for name, hosts in plan.files.items():
-            first, *others = paths = [copies[name, host] for host in hosts]
-            if all(_is_same(first, other) for other in others):
-                placed = {name: first}
-            else:
-                placed = {f"host-{host}/{name}": path for host, path in zip(hosts, paths, strict=True)}
-            for relative, path in placed.items():
-                target = _target(plan.into, relative)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                written.append(path.replace(target))
+                os.chmod(copies[version], each.mode & 0o755 | 0o600)  # noqa: PTH101
+        return _put_in_place(plan, copies)
+
+
+def _put_in_place(plan: CollectPlan, copies: dict[tuple[str, int], str]) -> list[Path]:
+    """`copies` are the downloaded files, by name and host."""
+    written, checked_folders = [], set[str]()
+    for name, hosts in plan.files.items():
+        first, *others = paths = [copies[name, host] for host in hosts]
+        if all(_is_same(Path(first), Path(other)) for other in others):
+            placed = {name: first}
+        else:
+            placed = {f"host-{host}/{name}": path for host, path in zip(hosts, paths, strict=True)}
+        for relative, path in placed.items():
+            folder, _, last = relative.rpartition("/")
+            if folder not in checked_folders or last == "..":
+                _make_folder_for(plan.into, relative)
+                checked_folders.add(folder)
+            written.append(target := plan.into / relative)
+            os.replace(path, target)  # noqa: PTH105
+            if any(each.parts is None for each in hosts.values()):
+                checked_folders.clear()  # a new link may change where a folder's name leads
     return written
 
 
