@@ -53,7 +53,7 @@ def describe(given: str) -> Source:
     folders, sizes = [], []
     for entry in _walk(path):
         if entry.is_dir(follow_symlinks=False):
-            folders.append(str(Path(entry.path).relative_to(path)))
+            folders.append(entry.path.removeprefix(str(path)).lstrip("/"))
         elif entry.is_symlink() or entry.is_file():
             sizes.append(0 if entry.is_symlink() else entry.stat().st_size)
     children = [child.name for child in path.iterdir()]
@@ -87,6 +87,11 @@ def destination(sources: list[Source], target: str) -> tuple[str, list[str]]:
     return str(root), names
 
 
+def is_new(root: str, names: list[str]) -> bool:
+    """Whether nothing is at a `destination` yet, so that there is nothing to compare the sources with."""
+    return not any(os.path.lexists(Path(root, name)) for name in names)
+
+
 def _check_folder(path: Path) -> None:
     """Refuse where rsync would delete a link or a file to make room for a folder."""
     if path.is_symlink():
@@ -118,11 +123,11 @@ def _require_rsync() -> None:
 
 
 def plan_upload(choice: str | None, sources: list[list[Any]], target: str) -> list[Any]:
-    """The `destination` on this host, and its folder as a message shows it."""
+    """The `destination` on this host, its folder as a message shows it, and whether it `is_new`."""
     _require_rsync()
     target = f"{target}/" if target in ("~", ".") else target
     root, names = destination([Source(*source) for source in sources], absolute(choice, target))
-    return [root, names, shown(root)]
+    return [root, names, shown(root), is_new(root, names)]
 
 
 def matching(choice: str | None, patterns: list[str]) -> tuple[list[str], list[str]]:

@@ -64,11 +64,15 @@ def _joined(root: str, names: Sequence[str]) -> tuple[str, ...]:
     return tuple(readable(str(Path(root, name))) for name in names)
 
 
-def _batches(sources: list[transfer.Source], root: str, names: list[str]) -> Iterator[tuple[list[str], str, list[str]]]:
+def _batches(
+    sources: list[transfer.Source], root: str, names: list[str], is_new: bool
+) -> Iterator[tuple[list[str], str, list[str]]]:
     """The paths, target and options of one rsync for the files and one for the folders."""
+    # To compare checksums, rsync reads every source before it sends any, even if the other side has none of them.
+    comparing = ["--no-checksum", "--ignore-times"] if is_new else []
     if files := [source.path for source in sources if not source.is_folder]:
         new_name = names[0] if names[0] != sources[0].name else ""
-        yield files, f"{root}/{new_name}", ["--no-relative", "--copy-links"]
+        yield files, f"{root}/{new_name}", ["--no-relative", "--copy-links", *comparing]
     folders = []
     for source, name in zip(sources, names, strict=True):
         # rsync recreates what follows the /./ in a path, and a last slash makes it follow a link to a folder.
@@ -77,7 +81,7 @@ def _batches(sources: list[transfer.Source], root: str, names: list[str]) -> Ite
         else:  # listed one by one, since rsync would otherwise give the target folder the source's permissions
             folders += [f"{source.path}/./{child}" for child in source.children]
     if len(files) < len(sources):
-        yield folders, f"{root}/", ["--recursive"]
+        yield folders, f"{root}/", ["--recursive", *comparing]
 
 
 def _root_mode(sources: list[transfer.Source], names: list[str]) -> int:
@@ -152,9 +156,9 @@ def upload(
     count = byte_counter(amounts["bytes"] * len(chosen), on_progress)
 
     def send(link: Link) -> None:
-        root, names, _ = destinations[link.index]
+        root, names, _, is_new = destinations[link.index]
         make_root = f"--rsync-path=mkdir -p -m {_root_mode(described, names):o} {shlex.quote(root)} && rsync"
-        for batch, to, options in _batches(described, root, names):
+        for batch, to, options in _batches(described, root, names, is_new):
             runner.upload(openssh.alias(cluster, link.index), batch, to, [*options, make_root])
 
     with fleet, rsync.Rsync(program, openssh.write_config(cluster, fleet), count) as runner:
@@ -162,7 +166,7 @@ def upload(
             fleet.all("Copying", send, chosen)
     copied = (
         Copied(host=host, sources=tuple(map(readable, paths)), targets=_joined(shown, names), **amounts)
-        for host, (_, names, shown) in destinations.items()
+        for host, (_, names, shown, _) in destinations.items()
     )
     return CopyResult(upload=True, hosts=tuple(copied))
 
@@ -209,8 +213,9 @@ def download(
 
     def fetch(link: Link) -> None:
         root, names = destinations[link.index]
+        is_new = transfer.is_new(root, names)
         Path(root).mkdir(_root_mode(found[link.index], names), parents=True, exist_ok=True)
-        for batch, to, options in _batches(found[link.index], root, names):
+        for batch, to, options in _batches(found[link.index], root, names, is_new):
             runner.download(openssh.alias(cluster, link.index), batch, to, options)
 
     if not dry_run:

@@ -6,7 +6,8 @@ import shlex
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -18,6 +19,7 @@ from launcher.ssh.link import Refused
 
 OLDEST = (3, 1)  # macOS comes with 2.6.9 or openrsync, which lack --info=progress2
 MOST_AT_ONCE = 32  # hosts; each takes an rsync and an ssh process here
+READ_EVERY = 0.01  # seconds. rsync prints a line for each file, and waking for each would slow small files down
 OPTIONS = (
     *("--links", "--perms", "--times", "--omit-dir-times", "--chmod=ug-s,Du+rwx", f"--exclude={DRAFT}*"),
     "--checksum",  # size and time cannot tell versions apart, since all files of a run's code have the same time
@@ -51,7 +53,7 @@ class Rsync:
         self._argv, self._on_bytes = [path, *OPTIONS, f"--rsh={shell}"], on_bytes
         self._slots = threading.Semaphore(MOST_AT_ONCE)
         self._starting, self._closed = threading.Lock(), False
-        self._processes: list[subprocess.Popen[str]] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -85,7 +87,6 @@ class Rsync:
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
                     env=env,
-                    errors="backslashreplace",
                     start_new_session=True,
                 )
                 self._processes.append(process)
@@ -94,14 +95,24 @@ class Rsync:
         if process.returncode:
             raise (Unreachable if process.returncode == openssh.FAILED else Refused)(said)
 
-    def _follow(self, process: subprocess.Popen[str]) -> str:
+    def _follow(self, process: subprocess.Popen[bytes]) -> str:
         """Report progress until rsync ends. Returns the first of its other lines, which are its errors."""
         assert process.stdout
         done, said = 0, list[str]()
-        for line in process.stdout:
+        for line in _lines(process.stdout.fileno()):
             if progress := re.match(r" *(\d+) +\d+%", line):
                 self._on_bytes(int(progress[1]) - done)
                 done = int(progress[1])
             elif line.strip() and len(said) < 5:
                 said.append(line.strip())
         return "\n".join(said)
+
+
+def _lines(pipe: int) -> Iterator[str]:
+    """rsync ends its lines of progress with a carriage return."""
+    rest = b""
+    while chunk := os.read(pipe, 1 << 16):
+        *lines, rest = re.split(rb"[\r\n]", rest + chunk)
+        yield from (line.decode(errors="backslashreplace") for line in lines)
+        time.sleep(READ_EVERY)
+    yield rest.decode(errors="backslashreplace")
