@@ -65,6 +65,8 @@ class Bucket:
                 force_destroy=False,
                 # By default Google bills every deleted object for another week, and checkpoints rotate all day.
                 soft_delete_policy={"retention_duration_seconds": 0},
+                # The slices of an upload that was killed are billed until it is aborted, and show in no listing.
+                lifecycle_rules=[{"action": {"type": "AbortIncompleteMultipartUpload"}, "condition": {"age": 7}}],
                 labels=labels,
                 opts=opts.merge(KEEP),
             )

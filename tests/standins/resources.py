@@ -44,7 +44,7 @@ IN_PLACE = {
     "IAMCustomRole": "permissions",
     "WorkloadIdentityPoolProvider": "attributeCondition",
     "Secret": "labels",
-    "Bucket": "labels softDeletePolicy",
+    "Bucket": "labels softDeletePolicy lifecycleRules",
 }
 NODE_FIELDS = ("acceleratorType", "runtimeVersion", "schedulingConfig", "networkConfig", "labels", "metadata", "tags")
 AGENT_DOMAINS = {"tpu": "cloud-tpu", "workflows": "gcp-sa-workflows", "run": "serverless-robot-prod"}
