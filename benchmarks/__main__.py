@@ -61,7 +61,7 @@ CASES: dict[str, Callable[[Path, Path, argparse.Namespace], None]] = {
     "recovery": lambda folder, tree, given: recovery.recovery(folder, tree, given.repeats),
     "snapshots": lambda folder, *_: snapshots.snapshots(folder),
     "copy": lambda folder, _, given: transfers.copies(folder, given.repeats),
-    "bucket": lambda folder, _, given: bucket_transfers.compare(folder, given.scale),
+    "bucket": lambda folder, _, given: bucket_transfers.compare(folder, given.files, round(given.gigabytes * 1e9)),
     "help": lambda *_: help_pages(),
     "records": lambda folder, _, given: records.on_local(folder, given.repeats),
     "logs": lambda folder, *_: long_run.logs(folder),
@@ -80,7 +80,8 @@ def options() -> argparse.Namespace:
     parser.add_argument("--peer", type=Path, help="A folder whose run.sh times tpuz. Without it, tpuz is left out.")
     parser.add_argument("--repeats", type=int, default=3, help="Times are medians of this many. Default: 3.")
     parser.add_argument("--hosts", type=int, nargs="+", default=[4, 16, 64, 256], help="The pod sizes for growth.")
-    parser.add_argument("--scale", type=float, default=0.1, help="For bucket: 1 is 5 GB or 50,000 files. Default: 0.1.")
+    parser.add_argument("--files", type=int, default=5000, help="Small files for bucket, or 0. Default: 5000.")
+    parser.add_argument("--gigabytes", type=float, default=0.5, help="In large files for bucket, or 0. Default: 0.5.")
     given = parser.parse_args()
     if unknown := [name for name in given.cases if name not in CASES]:
         parser.error(f"there is no case {unknown[0]}. Choose from {', '.join(CASES)}.")

@@ -8,6 +8,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ from tests.support import samples
 from tests.support.books import Story
 from tests.support.rig import CHECKOUT, LAUNCHER, Rig
 
-FILES, BYTES, SHARD = 50_000, 5_000_000_000, 100_000_000  # at a scale of 1
+SHARD = 100_000_000  # bytes
 STEPS = (sys.executable, "-m", "benchmarks.bucket_steps")
 
 
@@ -48,16 +49,16 @@ class Timed(NamedTuple):
     requests: int
 
 
-def compare(folder: Path, scale: float) -> None:
-    files, size = max(2, round(FILES * scale)), round(BYTES * scale)
-    shards = max(2, size // SHARD)
-    source = folder / "source"
-    measure.TIME_LIMIT = max(measure.TIME_LIMIT, 1200 * scale)  # transfer_manager moves under 200 small files a second
-    inputs = {
-        f"{files:,} files of 4 kB": lambda: write_small_files(source, files),
-        f"{shards} files of {megabytes(SHARD)}": lambda: write_large_files(source, shards, SHARD),
-        f"One file of {megabytes(size)}": lambda: write_large_files(source, 1, size),
-    }
+def compare(folder: Path, files: int, size: int) -> None:
+    """`size` bytes are moved as shards and as one file, and take as much of this process's memory."""
+    source, inputs = folder / "source", {}
+    measure.TIME_LIMIT = max(measure.TIME_LIMIT, files / 40)  # transfer_manager moves under 200 small files a second
+    if files:
+        inputs[f"{files:,} files of 4 kB"] = partial(write_small_files, source, files)
+    if (shards := size // SHARD) > 1:
+        inputs[f"{shards} files of {megabytes(SHARD)}"] = partial(write_large_files, source, shards, SHARD)
+    if size:
+        inputs[f"One file of {megabytes(size)}"] = partial(write_large_files, source, 1, size)
     for name, write in inputs.items():
         write()
         with FarBucket(folder / "cloud", real_hosts=False) as cloud, Rig(folder / "rig", cloud.env) as rig:
