@@ -68,7 +68,8 @@ class Bucket:
                 # The slices of an upload that was killed are billed until it is aborted, and show in no listing.
                 lifecycle_rules=[{"action": {"type": "AbortIncompleteMultipartUpload"}, "condition": {"age": 7}}],
                 labels=labels,
-                opts=opts.merge(KEEP),
+                # An update would replace all of the bucket's rules, also those that its users have added.
+                opts=opts.merge(KEEP).merge(ResourceOptions(ignore_changes=["lifecycleRules"])),
             )
             self.made.append(bucket)
             self.name = bucket.name

@@ -24,7 +24,6 @@ T = TypeVar("T")
 TRANSIENT = (401, 408, 429, 500, 502, 503, 504)
 PAUSES = (0.5, 1, 2, 4, 8)  # seconds between tries
 
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _token = ("", 0.0)
 
 
@@ -34,10 +33,21 @@ class ApiError(OSError):
         self.status = status
 
 
+@cache
+def _opener(scheme: str, by_proxy: bool) -> urllib.request.OpenerDirector:
+    """The default one reads all the system's certificates, for 30 ms: even for http, and in 3.10 at every request."""
+    web, opener = urllib.request, urllib.request.OpenerDirector()
+    sender = web.HTTPSHandler(context=ssl.create_default_context()) if scheme == "https" else web.HTTPHandler()
+    proxies = web.ProxyHandler(None if by_proxy else {})
+    for handler in (proxies, sender, web.HTTPErrorProcessor(), web.HTTPDefaultErrorHandler()):
+        opener.add_handler(handler)
+    return opener
+
+
 def metadata(path: str) -> str:
     server = os.environ.get("GCE_METADATA_HOST", "metadata.google.internal")
     request = urllib.request.Request(f"http://{server}/computeMetadata/v1/{path}", None, {"Metadata-Flavor": "Google"})
-    with _direct.open(request, timeout=5) as reply:
+    with _opener("http", by_proxy=False).open(request, timeout=5) as reply:
         return reply.read().decode()
 
 
@@ -59,15 +69,9 @@ def _access_token(renew: bool) -> str:
     return _token[0]
 
 
-@cache
-def _certificates() -> ssl.SSLContext:
-    """Left to itself, Python 3.10 reads all the system's certificates again for each request."""
-    return ssl.create_default_context()
-
-
 def call(url: str, consume: Callable[[Any], T], method: str = "GET", body: bytes | Path | None = None) -> T:
     """One request, tried again on transient errors. `consume` reads the reply."""
-    context = _certificates() if url.startswith("https:") else None
+    opener = _opener(url.partition(":")[0], by_proxy=True)
     for tries, pause in enumerate((*PAUSES, None)):
         try:
             headers = {"Authorization": f"Bearer {_access_token(renew=tries > 0)}"}
@@ -78,7 +82,7 @@ def call(url: str, consume: Callable[[Any], T], method: str = "GET", body: bytes
                 size = body.stat().st_size
                 data, headers["Content-Length"] = _first_bytes(body, size), str(size)
             request = urllib.request.Request(url, data, headers, method=method)
-            with urllib.request.urlopen(request, timeout=30, context=context) as reply:
+            with opener.open(request, timeout=30) as reply:
                 return consume(reply)
         except urllib.error.HTTPError as error:
             if pause is None or error.code not in TRANSIENT:
