@@ -1,9 +1,9 @@
 """A run's events in the bucket. Each is created only if absent, so of two writers one loses before it acts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count, takewhile
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class Journal:
         self.bucket, self.run, self.keys = bucket, check_name(run), RunKeys(run)
         self.history = History()
         self.read_at = -math.inf  # when the history was last known to be whole
-        self.overlaps = False  # see `alongside`; whoever sets it calls `flush` in the end
+        self._overlaps = False
         self._writes: list[Future[None]] = []
 
     @property
@@ -56,7 +56,7 @@ class Journal:
 
     def append(self, event: Event) -> bool:
         """False if someone else wrote the next event first; the history then holds theirs."""
-        self.flush()
+        self._flush()
         if not self.bucket.create(self.keys.event(self.next_number), encode(event)):
             self.refresh()
             return False
@@ -71,14 +71,23 @@ class Journal:
             self.bucket.write(self.keys.summary, encode(summary))
 
     def alongside(self, write: Callable[[], None]) -> None:
-        """Make a write that belongs to the latest event. With `overlaps`, only the next event waits for it."""
-        if self.overlaps:
+        """Make a write that belongs to the latest event. While `overlapping`, only the next event waits for it."""
+        if self._overlaps:
             self._writes.append(meanwhile(write))
         else:
             write()
 
-    def flush(self) -> None:
-        """Wait for those writes, and raise what they raised."""
+    @contextmanager
+    def overlapping(self) -> Iterator[None]:
+        """The block's end waits for those writes too."""
+        self._overlaps = True
+        try:
+            yield
+        finally:
+            self._overlaps = False
+            self._flush()
+
+    def _flush(self) -> None:
         while self._writes:
             self._writes.pop().result()
 

@@ -16,8 +16,9 @@ from launcher.stacks.config import compute_config
 from launcher.stacks.down import take_down
 from launcher.stacks.latest_run import running_job
 from launcher.stacks.up import bring_up
+from launcher.train.earlier_run import Busy
 from launcher.train.plan import LaunchPlan
-from launcher.train.start import Busy, start
+from launcher.train.start import start
 
 TRIES = 3  # of a teardown that Ctrl-C interrupts
 

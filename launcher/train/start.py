@@ -5,7 +5,6 @@ The command line, the API, sweeps and rehearsals all start runs here, and --dry-
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,9 +20,8 @@ from launcher.common.progress import log
 from launcher.common.steps import Step, describe, perform
 from launcher.cost import ledger
 from launcher.history.events import Spec
-from launcher.history.journal import JUST_NOW, Journal, Occupancy, holder, occupancy
+from launcher.history.journal import Journal, holder
 from launcher.history.queue import RunQueue, entry_name
-from launcher.history.state import History
 from launcher.host.limits import SAVE_MARGIN
 from launcher.machines import machines_of, traits_of
 from launcher.machines.connect import require_ready
@@ -32,20 +30,11 @@ from launcher.runs import notify
 from launcher.runs.driver import StackDriver
 from launcher.runs.session import Session, active_run
 from launcher.train import queueing
-from launcher.train.plan import SETTLE_TIMEOUT, LaunchPlan, advice_on, budget_for, name_taken, spec_of, upload_code
+from launcher.train.earlier_run import EarlierRun
+from launcher.train.plan import LaunchPlan, budget_for, name_taken, spec_of, upload_code
 
 if TYPE_CHECKING:
     from launcher.stacks.up import ComputeUpdate
-
-
-class Busy(InUse):
-    """The stack has another run."""
-
-    def __init__(self, stack: str, run: str, ended: bool = False) -> None:
-        advice = advice_on(run)
-        if ended:
-            advice = f"It has ended, and has yet to release the machines. Finish that with `tpus watch {run}`."
-        super().__init__(f"{stack} is busy with run {run}. {advice}")
 
 
 class _NotInQueue(Exception):
@@ -89,13 +78,12 @@ class _Start:
         self.update: ComputeUpdate | None = None
         self.session: Session | None = None
         self.is_to_undo = plan.options.down and not plan.is_queued  # a start that fails takes the stack down
-        self.waiting = ExitStack()  # for the writes that go on in the background
-        self.occupancy: Occupancy | None = None
-        self.closing: Future[History] | None = None  # of the run before
+        self.unfinished = ExitStack()  # leaving it waits for the writes that go on in the background
+        self.earlier_run = EarlierRun(plan, self.unfinished)
 
     def perform(self) -> None:
         try:
-            with self.waiting:
+            with self.unfinished:
                 perform(self.steps())
         except _NotInQueue as error:
             raise error.args[0] from None
@@ -122,7 +110,7 @@ class _Start:
             when = f" for {units.instant(options.start_at)}" if options.start_at else ""
             yield Step(f"queue run {run} on {self.stack.name}{when}{budget}", partial(self._enqueue, admission))
         else:
-            yield Step(f"check that no other run has {self.stack.name}", self._close_earlier_run)
+            yield Step(f"check that no other run has {self.stack.name}", lambda: self.earlier_run.close(self.driver))
             if options.up:
                 from launcher.stacks.up import ComputeUpdate
 
@@ -165,55 +153,13 @@ class _Start:
         cluster = self.plan.cluster or self.stack.cluster()
         self.driver = StackDriver(cluster, current=True)
         self.driver.inspect_early(self.plan.packages(traits_of(cluster).platform).key)
-        began, replaceable = clock.steady(), meanwhile(machines_of(cluster).check_replaceable)
-        watcher_code, occupied = meanwhile(partial(code.upload, cluster)), meanwhile(self._occupancy)
+        self.earlier_run.look_early()
+        replaceable = meanwhile(machines_of(cluster).check_replaceable)
+        watcher_code = meanwhile(partial(code.upload, cluster))
         self.plan = upload_code(self.plan)
         watcher_code.exception()  # the run's entry needs it, and raises any error again
         if self.plan.policy.preemptions:
             replaceable.result()
-        self.occupancy = occupied.result() if clock.steady() - began < JUST_NOW else None
-
-    def _occupancy(self) -> Occupancy:
-        return occupancy(open_bucket(self.stack.bucket_url()), self.stack.owner, self.plan.latest_run)
-
-    def _close_earlier_run(self) -> None:
-        """The stack's last run may have ended unwatched. If it has not ended, the stack is busy.
-
-        A teardown that it still owes is carried out only with --up, which makes new machines afterwards.
-        """
-        stack, driver = self.stack, self.driver
-        self.occupancy = self.occupancy or self._occupancy()
-        if (journal := self.occupancy.holder) is None:
-            return
-        same = driver and driver.cluster.lease.id == journal.history.spec.cluster.lease.id
-        session = Session(stack.project, journal, driver if same else None)
-
-        def lacks_only_its_close() -> bool:
-            submission, is_ours = session.history.submission, session.history.watcher == session.watcher.presence.id
-            has_saved = submission.last_end and submission.last_end.saved
-            return bool(same and is_ours and has_saved and submission.finished and not submission.finished.release)
-
-        try:
-            self._overlap_writes(journal)
-            session.watcher.catch_up(SETTLE_TIMEOUT, passive=True, done=lacks_only_its_close)
-            submission = session.history.submission
-            if lacks_only_its_close():
-                self.closing = meanwhile(session.settle)
-                self.waiting.callback(self.closing.exception)
-                return
-            if self.options.up and submission.finished and not submission.closed:
-                session.watcher.catch_up()
-            if not submission.closed:
-                raise Busy(stack.name, journal.run, ended=submission.finished is not None)
-        finally:
-            if not same:
-                session.driver.close()
-
-    def _overlap_writes(self, journal: Journal) -> None:
-        """Until the start is over."""
-        journal.overlaps = True
-        self.waiting.callback(setattr, journal, "overlaps", False)
-        self.waiting.callback(journal.flush)
 
     def _check_watcher(self, cluster: Cluster) -> None:
         if cluster.watcher is None and (self.options.queue or (self.plan.detach and self.options.down)):
@@ -243,18 +189,17 @@ class _Start:
         """Then the watcher gets the machines, prepares them and starts the job."""
         if self.update:
             self.driver = StackDriver(self.update.cluster, current=True, up=self.update.apply)
-        assert self.driver and self.occupancy
+        assert self.driver
         cluster = self.driver.cluster
         is_ready = not self.update and (self.driver.answered_early() or self._are_ready(cluster))
         urls, name = notify.checked_urls(cluster.vault, self.options.notify), entry_name(0)
         spec = spec_of(self.plan, cluster, self.since, budget_for(self.options.max_cost, cluster))
         journal = self._free_journal(cluster)
         if is_ready:  # any other run has its entry before machines are made for it
-            self._overlap_writes(journal)
+            self.unfinished.enter_context(journal.overlapping())
         session = self._open(self.driver, journal, spec, is_ready=is_ready, entry=name)
         journal.alongside(partial(_add_entry, session, name, urls))
-        if self.closing is None or self.closing.result().submission.closed:
-            session.watcher.executor.free_after = self.occupancy.claims
+        session.watcher.executor.free_after = self.earlier_run.free_after()
         session.watcher.watch(done=lambda: bool(session.history.submission.attempts))
 
     def _enqueue(self, admission: queueing.Admission) -> None:

@@ -14,6 +14,7 @@ from benchmarks import source_tree
 from benchmarks.far_cloud import cloud_pod, in_series
 from benchmarks.pod import local_pod
 from launcher.bucket import open_bucket
+from launcher.common.errors import Unavailable
 from launcher.history import events
 from launcher.history.journal import Journal
 from launcher.host import housekeeping, spares
@@ -50,6 +51,13 @@ sys.argv = sys.argv[3:]
 runpy.run_module("launcher", run_name="__main__")
 """
 CALLS_TOLD = (sys.executable, "-c", TELL_CALLS)
+NO_ENTRIES = """
+from unittest import mock
+from launcher.cli import main
+from launcher.common.errors import Unavailable
+with mock.patch("launcher.history.queue.RunQueue.add", side_effect=Unavailable("The queue is away.")):
+    main()
+"""
 
 
 def seen(stderr):
@@ -94,6 +102,7 @@ def test_the_laptop_uploads_one_archive_and_then_only_changes(pod):
 @e2e
 def test_no_private_key_reaches_the_hosts_or_the_bucket(pod):
     pod.relaunch()
+    pod.finish()
     secret = (pod.rig.home / "ssh/id_ed25519").read_bytes().splitlines()[4]
     folders = [pod.rig.bucket, *(host.home for host in pod.hosts)]
     files = [path for folder in folders for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]
@@ -118,6 +127,17 @@ def test_a_relaunch_calls_each_host_three_times(pod):
     calls = json.loads(pod.relaunch(CALLS_TOLD).stderr.splitlines()[-1])
     assert Counter(calls) == {"inspect": HOSTS, "prepare": HOSTS, "go": HOSTS}
     assert [run["state"] for run in pod.rig.json("runs")][-2:] == ["succeeded", "running"]
+
+
+@e2e
+def test_no_job_starts_if_its_entry_in_the_queue_fails_in_the_background(tmp_path, tree):
+    """With no entry, no cloud watcher would ever see the run through."""
+    words = ["train", "-s", "local", "--name", "unlisted", "--no-jax", "--sync", tree, "--", "touch ~/started"]
+    with local_pod(tmp_path, 1, tree) as pod:
+        done = pod.rig.run(sys.executable, "-c", NO_ENTRIES, *words, check=False)
+        assert (done.returncode, done.stderr.splitlines()[-1]) == (Unavailable.exit_code, "Error: The queue is away.")
+        assert not (pod.hosts[0].home / "started").exists()
+        assert pod.rig.json("runs", "unlisted")["state"] == "cancelled"
 
 
 @e2e

@@ -55,10 +55,10 @@ def test_no_event_follows_a_write_that_failed_in_the_background():
         raise Unavailable("503")
 
     journal = opened(MemoryBucket(), "run")
-    journal.overlaps = True
-    journal.alongside(fail)
-    with pytest.raises(Unavailable):
-        journal.append(events.Replacing(at=2, by="a"))
+    with journal.overlapping():
+        journal.alongside(fail)
+        with pytest.raises(Unavailable):
+            journal.append(events.Replacing(at=2, by="a"))
     assert len(open_journal(journal.bucket, "run").history.events) == 1
 
 

@@ -2,7 +2,7 @@
 
 import getpass
 import os
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -21,7 +21,7 @@ from launcher.runs import cancel
 from launcher.runs.decide import Timeouts
 from launcher.runs.session import Session
 from launcher.runs.watcher import Watcher
-from launcher.train import start
+from launcher.train import earlier_run
 from tests.support import samples
 from tests.support.memory import MemoryBucket
 
@@ -130,12 +130,12 @@ def test_the_next_train_finishes_a_teardown_only_if_it_makes_new_machines(up):
     session = ended_with_its_teardown_to_come(MachineState.READY, None)
     with (
         mock.patch.multiple(
-            start,
+            earlier_run,
             open_bucket=mock.Mock(),
             occupancy=lambda *_: Occupancy(1, session.journal),
             Session=lambda *_: session,
         ),
-        nullcontext() if up else pytest.raises(start.Busy, match=r"It has ended.*tpus watch run"),
+        nullcontext() if up else pytest.raises(earlier_run.Busy, match=r"It has ended.*tpus watch run"),
     ):
-        start._Start(mock.Mock(options=mock.Mock(up=up)))._close_earlier_run()
+        earlier_run.EarlierRun(mock.Mock(options=mock.Mock(up=up)), ExitStack()).close(None)
     assert session.driver.release.called == up
