@@ -105,7 +105,9 @@ def _digest(value: object) -> str:
 def _pinned_python(text: str) -> str | None:
     """The minor version in a `.python-version`, as pyenv, uv or `python --version` write it."""
     text = re.sub(r"#.*", "", text).strip()
-    if found := re.search(r"""^\s*["']?(?:c?python[-@ ]?|v|==)?(3\.\d+)""", text, re.MULTILINE | re.IGNORECASE):
+    if found := re.search(r"""^\s*["']?(?:c?python[-@ ]?|v|==)?(3\.\d+)(\S*)""", text, re.MULTILINE | re.IGNORECASE):
+        if re.match(r"[.\d]*(t|\+freethreaded)", found[2]):
+            log.warning("Hosts get the usual Python %s, and not the free-threaded one in .python-version.", found[1])
         return found[1]
     if text:
         log.warning("Ignoring .python-version, since %r is not a version such as 3.12. Use --python.", text[:60])

@@ -230,3 +230,8 @@ def test_a_dotted_key_in_a_file_is_told_where_it_goes(tmp_path):
     (tmp_path / "a.yaml").write_text("optimizer.lr: 1e-3")
     with pytest.raises(UserError, match="`lr:`, indented under `optimizer:`"):
         arguments.parse([str(tmp_path / "a.yaml")])
+
+
+def test_a_leading_zero_leaves_a_number_decimal(tmp_path):
+    (file := tmp_path / "padded.yaml").write_text(f"{(arguments.SHIPPED / 'demo.yaml').read_text()}\nseed: 010\n")
+    assert arguments.parse([str(file)]).seed == arguments.parse(["demo", "seed=010"]).seed == 10

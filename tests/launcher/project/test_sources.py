@@ -137,6 +137,8 @@ def test_a_pin_that_is_no_version_is_ignored_with_a_warning(tmp_path, monkeypatc
     monkeypatch.setattr(log, "warning", lambda text, *values: warned.append(text % values))
     assert packages(tmp_path, {".python-version": "my-env\n"}).python == "{}.{}".format(*sys.version_info)
     assert ["'my-env' is not a version" in each for each in warned] == [True]
+    assert packages(tmp_path, {".python-version": "3.13t\n"}).python == "3.13"
+    assert "not the free-threaded one" in warned[1]
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
