@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass
 
 from tests.chaos.arena import HOSTS
+from tests.chaos.cloud_arena import STACKS
 
 PHASES = {  # of each moment; moments.py says how it is reached
     "creating": "create",
@@ -45,8 +46,54 @@ MOMENTS = {  # at which each kind of fault can strike
     "clock jumps": ("install", "step", "outputs", "replacing", "closing"),
     "two watchers": ("install", *UNDER_WAY, "replacing", "closing", "destroying"),
 }
-PAIRS = [(fault, moment) for fault, moments in MOMENTS.items() for moment in moments]
-random.Random(0).shuffle(PAIRS)
+LOCAL_PAIRS = [(fault, moment) for fault, moments in MOMENTS.items() for moment in moments]
+random.Random(0).shuffle(LOCAL_PAIRS)
+
+CLOUD_PHASES = {  # cloud_moments.py says how each moment is reached
+    "opened": "record",
+    "entered": "record",
+    "waiting": "create",
+    "node filed": "create",
+    "request filed": "create",
+    "group filed": "create",
+    "creating": "create",
+    "code": "sync",
+    "go": "start",
+    "step": "running",
+    "writing": "saving",
+    "checkpoint": "saving",
+    "outputs": "saving",
+    "finished": "teardown",
+    "destroying": "teardown",
+}
+FILED = ("node filed", "request filed", "group filed")
+CLOUD_MOMENTS = {
+    "pod preempted": ("creating", "code", "go", "writing", "checkpoint", "outputs", "finished"),
+    "slice preempted": ("creating", "code", "go", "step", "checkpoint", "outputs"),
+    "race's winner preempted": ("code", "go", "step", "outputs"),
+    "zone full": ("code", "step", "checkpoint", "outputs"),
+    "cloud watcher killed": ("waiting", *FILED, "creating", "code", "go", "step", "outputs", "finished", "destroying"),
+    "train killed": ("opened", "entered", "waiting", "request filed", "code", "go", "finished", "destroying"),
+    "train killed in Pulumi": ("request filed", "group filed", "creating"),
+    "API down": ("waiting", *FILED, "step", "destroying"),
+    "bucket down": ("request filed", "creating", "code", "go", "checkpoint", "outputs", "destroying"),
+    "replies lost": (*FILED, "go", "finished", "destroying"),
+    "gcsfuse killed": ("go", "step", "checkpoint", "outputs"),
+    "run ahead crashes": ("step", "checkpoint"),
+    "run ahead preempted": ("code", "step", "outputs"),
+    "run ahead cancelled": ("waiting", "step"),
+}
+CLOUD_PAIRS = [(fault, moment) for fault, moments in CLOUD_MOMENTS.items() for moment in moments]
+PAIRS = LOCAL_PAIRS + CLOUD_PAIRS
+STACKS_FOR = {  # the faults and moments that only some of the cloud's stacks can have
+    "pod preempted": {"pod", "group"},
+    "slice preempted": {"slices", "queued-slices"},
+    "race's winner preempted": {"race"},
+    "node filed": {"pod", "slices"},
+    "request filed": {"race", "queued-slices"},
+    "group filed": {"group"},
+    "creating": {"pod", "slices", "group"},
+}
 
 
 @dataclass(frozen=True)
@@ -59,6 +106,16 @@ class Case:
     down: bool
     harsh: bool  # picks between a fault's two variants
     linger: float  # seconds for which the moment lasts after the fault
+    stack: str = "local"
+    queued: bool = False  # `train --queue` returns at once, and leaves the run to the cloud watcher
+
+    @property
+    def in_cloud(self):
+        return self.stack != "local"
+
+    @property
+    def phase(self):
+        return (CLOUD_PHASES if self.in_cloud else PHASES)[self.moment]
 
     @property
     def recorded(self):
@@ -66,14 +123,36 @@ class Case:
         return self.recovering or self.moment != "agent"
 
     def __str__(self):
-        notes = [f"host {self.host}", *(name for name in ("recovering", "down", "harsh") if getattr(self, name))]
-        return f"{self.fault} in {PHASES[self.moment]} ({self.moment}; {', '.join(notes)})"
+        flags = [name for name in ("queued", "recovering", "down", "harsh") if getattr(self, name)]
+        notes = [self.stack, f"host {self.host}", *flags]
+        return f"{self.fault} in {self.phase} ({self.moment}; {', '.join(notes)})"
 
 
 def case_of(seed):
     """Any `len(PAIRS)` seeds in a row cover every fault at every one of its moments."""
     fault, moment = PAIRS[seed % len(PAIRS)]
-    chance = random.Random(seed)
+    return (_cloud_case if fault in CLOUD_MOMENTS else _local_case)(seed, fault, moment, random.Random(seed))
+
+
+def _cloud_case(seed, fault, moment, chance):
+    stack = chance.choice(sorted(STACKS_FOR.get(fault, STACKS.keys()) & STACKS_FOR.get(moment, STACKS.keys())))
+    first_only = fault.startswith(("run ahead", "train killed in")) or CLOUD_PHASES[moment] == "record"
+    needs_queue = fault.startswith(("run ahead", "cloud watcher"))
+    return Case(
+        seed=seed,
+        fault=fault,
+        moment=moment,
+        host=chance.randrange(STACKS[stack].hosts),
+        recovering=chance.random() < 0.35 and not first_only,
+        down=True,
+        harsh=chance.random() < 0.5,
+        linger=chance.choice([0, 0, 0.5, 2]),
+        stack=stack,
+        queued=needs_queue or (chance.random() < 0.75 and not fault.startswith("train killed")),
+    )
+
+
+def _local_case(seed, fault, moment, chance):
     first_only = moment in ("creating", "code", "resolve")  # host 0 does these for all, once
     likely = 0.6 if fault.startswith(("preempted", "two")) else 0.15
     return Case(

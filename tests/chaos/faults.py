@@ -9,19 +9,38 @@ from launcher.machines.local import sshd
 from launcher.runs.decide import MOST_BAD_REPLACEMENTS
 from tests.chaos.arena import BOUND, HOSTS, RUN, Wrong, command_line, send
 from tests.chaos.cases import PREPARING
-from tests.chaos.moments import Moment, supervisor
+from tests.chaos.moments import LocalMoment, supervisor
 
 NO_SPACE = ("No space left", "disk is full")
 
 
 class Faults:
-    """A method for each kind of fault. By default the first command must see the run through, with no restart."""
+    """A subclass has a method for each kind of fault. By default a fault may cost the run no restart."""
+
+    def __init__(self, arena, case, moment):
+        self.arena, self.case, self.moment = arena, case, moment
+        self.restarts = 0  # attempts that the fault may cost
+        self.more_replacements = 0  # beyond one for each restart
+        self.lethal = False  # it may keep its host from starting an attempt that the others have started
+
+    def strike(self):
+        getattr(self, self.case.fault.lower().replace("'", "").replace(" ", "_"))()
+
+    def go_on(self):
+        self.arena.after(self.case.linger, self.moment.release)
+
+    def ends(self, command, code=0, saying=("",)):
+        self.arena.until(lambda: command.poll() is not None, f"tpus {command.args[3]} to end")
+        if command.returncode != code or not any(text in command.said() for text in saying):
+            wanted = f"{code}" + (f" and {saying[0]!r}" if saying[0] else "")
+            raise Wrong(f"tpus {command.args[3]} exited {command.returncode}, in place of {wanted}")
+
+
+class LocalFaults(Faults):
+    """Unless a fault says otherwise, the first command must see the run through."""
 
     def __init__(self, arena, case):
-        self.arena, self.case, self.moment = arena, case, Moment(arena, case)
-        self.restarts = 0  # attempts that the fault may cost
-        self.bad_replacements = 0  # further replacements, on which the fault lets no attempt start
-        self.lethal = False  # it may keep its host from starting an attempt that the others have started
+        super().__init__(arena, case, LocalMoment(arena, case))
 
     def play(self):
         arena, case = self.arena, self.case
@@ -30,7 +49,7 @@ class Faults:
         self.moment.begin(lambda: self.train(up=case.moment == "creating"))
         self.first = self.moment.command
         self.host = arena.pod.hosts(HOSTS)[case.host]
-        getattr(self, case.fault.replace("'", "").replace(" ", "_"))()
+        self.strike()
 
     def train(self, up=False, resume=False):
         flags = ["--up"] * up + ["--down"] * self.case.down
@@ -44,15 +63,6 @@ class Faults:
 
     def watch(self):
         return self.arena.tpus("watch", RUN, "-s", "local")
-
-    def go_on(self):
-        self.arena.after(self.case.linger, self.moment.release)
-
-    def ends(self, command, code=0, saying=("",)):
-        self.arena.until(lambda: command.poll() is not None, f"tpus {command.args[3]} to end")
-        if command.returncode != code or not any(text in command.said() for text in saying):
-            wanted = f"{code}" + (f" and {saying[0]!r}" if saying[0] else "")
-            raise Wrong(f"tpus {command.args[3]} exited {command.returncode}, in place of {wanted}")
 
     def survives(self, restarts=0, lethal=False):
         self.restarts, self.lethal = restarts, lethal
@@ -140,7 +150,7 @@ class Faults:
             return self.survives()
         self.restarts, self.lethal = 1, True
         if self.case.recovering and self.case.moment in PREPARING:  # every new host gets the same full disk
-            self.bad_replacements = MOST_BAD_REPLACEMENTS
+            self.more_replacements = MOST_BAD_REPLACEMENTS
         self.stops(NO_SPACE, self.arena.make_room)
 
     def bucket_full(self):

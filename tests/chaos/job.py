@@ -1,10 +1,11 @@
-"""The job under test: hosts in lockstep, which checkpoint together and bear record_creation to how they were started.
+"""The job under test: hosts in lockstep, which checkpoint together and record how they were started.
 
 Its argument is a folder outside the hosts and the bucket. That serves as their network, holds the gates at which
 the job waits for a fault, and keeps the evidence. Like many trainers, it exits 0 on SIGTERM, and has a worker in a
 session of its own.
 """
 
+import errno
 import fcntl
 import hashlib
 import os
@@ -36,6 +37,7 @@ def unbroken(hosts):
 class Job:
     def __init__(self, stage):
         self.stage, env = stage, os.environ
+        self.name = env["LAUNCHER_RUN"]
         self.host, self.hosts = int(env["LAUNCHER_HOST_INDEX"]), int(env["LAUNCHER_HOST_COUNT"])
         self.attempt, self.resumed = int(env["LAUNCHER_ATTEMPT"]), int(env.get("LAUNCHER_RESUME_STEP", 0))
         self.checkpoints, self.outputs = Path(env["LAUNCHER_CHECKPOINT_DIR"]), Path(env["LAUNCHER_OUTPUT_DIR"])
@@ -45,7 +47,7 @@ class Job:
             file.write(f"{text}\n")
 
     def take_host(self):
-        self.testify("starts", f"{self.attempt} {self.host}")
+        self.testify(f"starts-{self.name}", f"{self.attempt} {self.host}")
         lock = os.open(self.stage / f"host-{self.host}.lock", os.O_RDWR | os.O_CREAT)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -65,21 +67,23 @@ class Job:
 
     def gather(self, name, value=""):
         """Every host's value. Like a collective, it waits for ever for a host that has gone."""
-        links = [self.stage / f"net-{self.attempt}-{name}-{host}" for host in range(self.hosts)]
+        links = [self.stage / f"net-{self.name}-{self.attempt}-{name}-{host}" for host in range(self.hosts)]
         links[self.host].symlink_to(f"={value}")
         while not all(link.is_symlink() for link in links):
             time.sleep(0.03)
         return [str(link.readlink())[1:] for link in links]
 
     def bucket(self, step, name, text):
-        """Retries, as a bucket's client does."""
+        """Retries, as a bucket's client does, unless the mount has died."""
         folder = self.checkpoints / str(step)
         while True:
             try:
                 folder.mkdir(exist_ok=True)
                 (folder / f"{name}.draft").write_text(text)
                 return (folder / f"{name}.draft").replace(folder / name)
-            except OSError:
+            except OSError as error:
+                if error.errno == errno.ENOTCONN:
+                    raise
                 time.sleep(0.2)
 
     def save(self, step, state):

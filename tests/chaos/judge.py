@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from launcher.history.events import Replaced, Started, Verdict
 from tests.chaos import job
-from tests.chaos.arena import HOSTS, RUN, Wrong, command_line
+from tests.chaos.arena import RUN, Wrong, lines_of
 from tests.chaos.cases import Case
-from tests.chaos.faults import Faults
+from tests.chaos.cloud_faults import CloudFaults
+from tests.chaos.faults import LocalFaults
+from tests.standins import mounts
 
 SETTLE = 30  # seconds for processes that are on their way out
 
@@ -23,19 +25,22 @@ class Outcome:
 
 
 def run(arena, case):
-    if case.fault.endswith("full") and not arena.can_fill:
+    if case.fault.endswith("full") and not case.in_cloud and not arena.can_fill:
         return Outcome(case, "skipped", report="this user may not mount a tmpfs")
-    started, faults = time.monotonic(), Faults(arena, case)
+    if case.in_cloud and not mounts.can_mount():
+        return Outcome(case, "skipped", report="this user may not mount with gcsfuse")
+    started, faults = time.monotonic(), (CloudFaults if case.in_cloud else LocalFaults)(arena, case)
     try:
-        arena.reset(up=case.moment != "creating")
+        arena.reset(case)
+        started = time.monotonic()
         faults.play()
-        wrongs = [*_result(arena, case), *_starts(arena, case, faults), *_leftovers(arena, case)]
+        wrongs = [*_result(arena), *_starts(arena, case, faults), *_leftovers(arena, case)]
     except Wrong as wrong:
         wrongs = [str(wrong)]
     except Exception:
         wrongs = [f"the rig broke: {traceback.format_exc()}"]
-    wrongs += _lines(arena.stage / "wrongs")
-    said = [command.said() for command in arena.commands] + _lines(arena.pod.folder / "limits.log")
+    wrongs += lines_of(arena.stage / "wrongs")
+    said = [command.said() for command in arena.commands] + arena.logs()
     wrongs += ["a traceback was shown"] * any("Traceback (most recent" in text for text in said)
     events = [f"{type(event).__name__} {_told(event)}" for event in arena.events()]
     arena.clear()
@@ -43,30 +48,24 @@ def run(arena, case):
     return Outcome(case, "failed" if wrongs else "passed", time.monotonic() - started, report)
 
 
-def _lines(path):
-    return path.read_text().splitlines() if path.exists() else []
-
-
 def _told(event):
     return " ".join(str(getattr(event, name, "")) for name in ("by", "verdict", "detail", "reason", "problem")).strip()
 
 
-def _result(arena, case):
+def _result(arena):
     submission = arena.journal.refresh().submission
     if not (submission.closed and submission.finished.verdict == Verdict.SUCCEEDED):
-        yield f"the command exited 0, and the run is {arena.journal.history.state}"
-    results = [_lines(arena.rig.root / f"collected/{RUN}/result-{host}") for host in range(HOSTS)]
-    if results != [[job.unbroken(HOSTS)]] * HOSTS:
+        yield f"the run should have succeeded, and is {arena.journal.history.state}"
+    results = [lines_of(arena.rig.root / f"collected/{RUN}/result-{host}") for host in range(arena.hosts)]
+    if results != [[job.unbroken(arena.hosts)]] * arena.hosts:
         yield f"the collected results are not an unbroken run's: {results}"
     kept = {path.name: path.read_bytes() for path in arena.rig.root.glob(f"collected/{RUN}/best-*")}
-    if kept != {f"best-{host}-{job.STEPS}": bytes([job.STEPS]) * 100_000 for host in range(HOSTS)}:
+    if kept != {f"best-{host}-{job.STEPS}": bytes([job.STEPS]) * 100_000 for host in range(arena.hosts)}:
         yield f"the working folders' files are not an unbroken run's: {sorted(kept)}"
-    if case.down and (arena.pod.folder.exists() or not arena.rig.stack().state().is_empty):
-        yield "the stack is still up"
 
 
 def _starts(arena, case, faults):
-    starts = Counter(tuple(map(int, line.split())) for line in _lines(arena.stage / "starts"))
+    starts = Counter(tuple(map(int, line.split())) for line in lines_of(arena.stage / f"starts-{RUN}"))
     attempts = [event.attempt for event in arena.events(Started)]
     struck = (
         faults.moment.attempt
@@ -74,22 +73,18 @@ def _starts(arena, case, faults):
         else None
     )
     for attempt in sorted({attempt for attempt, _ in starts} | set(attempts)):
-        counts = [starts[attempt, host] for host in range(HOSTS)]
+        counts = [starts[attempt, host] for host in range(arena.hosts)]
         if attempt not in attempts or max(counts) > 1 or (min(counts) == 0 and attempt != struck):
             yield f"attempt {attempt} of {attempts} started this often on each host: {counts}"
     allowed = case.recovering + faults.restarts
-    if len(attempts) > 1 + allowed or len(arena.events(Replaced)) > allowed + faults.bad_replacements:
+    if len(attempts) > 1 + allowed or len(arena.events(Replaced)) > allowed + faults.more_replacements:
         yield f"it took {len(attempts)} attempts and {len(arena.events(Replaced))} replacements, for {allowed} losses"
 
 
 def _leftovers(arena, case):
-    """Hosts that are still up have their sshd and the process that holds their limits, and nothing else."""
-
     def left():
-        lines = [command_line(process) for process in arena.processes()]
-        return [line for line in lines if case.down or not ("[listener]" in line or "machines.local.limits" in line)]
+        return [*arena.still_billing(case), *(f"left running: {line}" for line in arena.strays(case))]
 
-    arena.close_relays()
     give_up = time.monotonic() + SETTLE
-    arena.until(lambda: not left() or time.monotonic() > give_up, "processes to end")
-    yield from (f"left running: {line}" for line in left())
+    arena.until(lambda: not left() or time.monotonic() > give_up, "machines and processes to end")
+    return left()

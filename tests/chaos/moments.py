@@ -44,31 +44,16 @@ class Moment:
         self.command = start()
         if case.recovering:
             self._reach(FIRST_LOSS)
-            arena.pod.preempt([case.seed % HOSTS], arena.generation)
+            self._lose_machines()
             (arena.stage / f"gate-{FIRST_LOSS}-0").unlink()
-            self._prepare()
-        getattr(self, f"_{case.moment}", lambda: self._reach(self.gate))()
+        getattr(self, f"_{case.moment.replace(' ', '_')}", lambda: self._reach(self.gate))()
 
     def release(self):
-        self.arena.unlock()
         for gate in self.arena.stage.glob("gate-*"):
             gate.unlink()
-        for relay in self.arena.relays:
-            relay.hold = lambda: False
-
-    def _prepare(self):
-        moment, host = self.case.moment, self.case.host
-        if moment in ("creating", "replacing", "destroying"):
-            self.pod_lock = self._lock(self.arena.pod.folder.parent / "lock")
-        self._close("unpack" if moment == "go" else self.gate, (host + (moment == "prepared")) % HOSTS)
 
     def _close(self, gate, host):
         (self.arena.stage / f"gate-{gate}-{host}").touch()
-
-    def _lock(self, path):
-        self.arena.locks.append(os.open(path, os.O_RDWR | os.O_CREAT))
-        fcntl.flock(self.arena.locks[-1], fcntl.LOCK_EX)
-        return path.stat().st_ino
 
     def _until(self, condition, what):
         self.arena.until(lambda: condition() or self.command.poll() is not None, what)
@@ -77,6 +62,34 @@ class Moment:
 
     def _reach(self, gate):
         self._until((self.arena.stage / f"at-{gate}").exists, f"the gate {gate}")
+
+    def _writing(self):
+        """The victim has a file half written, for long enough that a snapshot would take it."""
+        self._reach(self.gate)
+        self.arena.pause(2.5)
+
+
+class LocalMoment(Moment):
+    def release(self):
+        self.arena.unlock()
+        super().release()
+        for relay in self.arena.relays:
+            relay.hold = lambda: False
+
+    def _lose_machines(self):
+        self.arena.pod.preempt([self.case.seed % HOSTS], self.arena.generation)
+        self._prepare()
+
+    def _prepare(self):
+        moment, host = self.case.moment, self.case.host
+        if moment in ("creating", "replacing", "destroying"):
+            self.pod_lock = self._lock(self.arena.pod.folder.parent / "lock")
+        self._close("unpack" if moment == "go" else self.gate, (host + (moment == "prepared")) % HOSTS)
+
+    def _lock(self, path):
+        self.arena.locks.append(os.open(path, os.O_RDWR | os.O_CREAT))
+        fcntl.flock(self.arena.locks[-1], fcntl.LOCK_EX)
+        return path.stat().st_ino
 
     def _changing_hosts(self):
         """The launcher, or in a first start Pulumi's provider, is waiting for the lock on the hosts."""
@@ -102,11 +115,6 @@ class Moment:
         relay.hold = start.exists
         (arena.stage / f"gate-unpack-{host}").unlink()
         self._until(lambda: relay.holding and len(arena.events(Started)) == self.attempt, "the start")
-
-    def _writing(self):
-        """The victim has a file half written, for long enough that a snapshot would take it."""
-        self._reach(self.gate)
-        self.arena.pause(2.5)
 
     def _outputs(self):
         """The victim's job has succeeded, and its result is not yet in the bucket."""

@@ -1,0 +1,88 @@
+"""Holding a run on the stand-in cloud at a chosen moment: at a gate of the job, or at a request to the cloud."""
+
+from launcher.history.events import Closing, Postponed
+from tests.chaos.arena import Wrong
+from tests.chaos.cloud_arena import Hold, mentions
+from tests.chaos.moments import Moment
+from tests.support.capacity import A, B
+
+FILINGS = {"node filed": "/nodes", "request filed": "/queuedResources", "group filed": "/instanceGroupManagers"}
+EVENTS = {"opened": "opened", "go": "started", "finished": "finished"}  # the one that has just been written
+
+
+class CloudMoment(Moment):
+    def __init__(self, arena, case, run):
+        super().__init__(arena, case)
+        self.cloud, self.run = arena.cloud, run
+
+    def release(self):
+        super().release()
+        if self.case.moment == "waiting":
+            self.cloud.refusals.clear()
+        self.cloud.hold, self.cloud.holding = None, False
+
+    def _lose_machines(self):
+        victim = self.arena.guest(self.case.seed % self.arena.hosts)
+        self._prepare()
+        self.cloud.preempt(victim.machine.name)
+
+    def _prepare(self):
+        cloud, moment = self.cloud, self.case.moment
+        self._close(self.gate, self.case.host)
+        if moment == "waiting":
+            for zone in (A, B):
+                cloud.refuse(zone)
+        cloud.holding = moment == "creating"
+        if moment in (*FILINGS, *EVENTS, "entered", "code", "destroying"):
+            cloud.hold = Hold(self._is_awaited, acts_first=True)
+
+    def _is_awaited(self, request):
+        moment, is_post = self.case.moment, request.method == "POST"
+        if moment in FILINGS:
+            return is_post and request.path.endswith(FILINGS[moment])
+        if moment in EVENTS:
+            return is_post and mentions(request, "/events/") and mentions(request, f'"type":"{EVENTS[moment]}"')
+        if moment == "entered":
+            return is_post and mentions(request, "queues/") and not mentions(request, "queues/beats/")
+        if moment == "code":
+            return request.method == "GET" and bool(request.account) and mentions(request, "bundles/")
+        is_of_machine = any(f"{part}/" in request.path for part in FILINGS.values())
+        return request.method == "DELETE" and is_of_machine and bool(self.arena.events(Closing, self.run))
+
+    def _until(self, condition, what):
+        """A `train --queue` has long returned."""
+        self.arena.until(lambda: condition() or self.command.poll(), what)
+        if self.command.poll():
+            raise Wrong(f"train failed before {what}")
+
+    def _held(self):
+        self._until(lambda: self.cloud.hold.is_reached, f"the moment {self.case.moment!r}")
+
+    _opened = _entered = _node_filed = _request_filed = _group_filed = _held
+    _code = _go = _finished = _destroying = _held
+
+    def _waiting(self):
+        """Every zone is full, and the watcher has been refused or waits in line."""
+
+        def waits():
+            states = [request["state"]["state"] for request in list(self.cloud.tpus.requests.values())]
+            return "WAITING_FOR_RESOURCES" in states or self.arena.events(Postponed, self.run)
+
+        self._until(waits, "a wait for capacity")
+
+    def _creating(self):
+        def is_coming():
+            return sum(len(each.guests) for each in self.cloud.machines) == self.arena.hosts and any(
+                each.state in ("CREATING", "PROVISIONING", "STAGING") for each in self.cloud.machines
+            )
+
+        self._until(is_coming, "machines on their way")
+
+    def _outputs(self):
+        """The victim's job has succeeded, and the snapshot with its result is on its way to the bucket."""
+        host = self.case.host
+        self._reach("end")
+        names = f"snapshots/host-{host}.json", f"result-{host}"
+        self.cloud.hold = Hold(lambda request: all(name.encode() in request.body for name in names), acts_first=False)
+        (self.arena.stage / f"gate-end-{host}").unlink()
+        self._held()
