@@ -1,6 +1,6 @@
 """Holding a run on the stand-in cloud at a chosen moment: at a gate of the job, or at a request to the cloud."""
 
-from launcher.history.events import Closing, Postponed
+from launcher.history.events import Closed, Closing, Postponed
 from tests.chaos.arena import Wrong
 from tests.chaos.cloud_arena import Hold, mentions
 from tests.chaos.moments import Moment
@@ -50,10 +50,14 @@ class CloudMoment(Moment):
         return request.method == "DELETE" and is_of_machine and bool(self.arena.events(Closing, self.run))
 
     def _until(self, condition, what):
-        """A `train --queue` has long returned."""
-        self.arena.until(lambda: condition() or self.command.poll(), what)
-        if self.command.poll():
-            raise Wrong(f"train failed before {what}")
+        """`train --queue` returns at once, so its exit is no end unless it has failed."""
+
+        def has_ended():
+            return self.command.poll() or self.arena.events(Closed, self.run)
+
+        self.arena.until(lambda: condition() or has_ended(), what)
+        if has_ended():
+            raise Wrong(f"the run ended before {what}")
 
     def _held(self):
         self._until(lambda: self.cloud.hold.is_reached, f"the moment {self.case.moment!r}")
@@ -82,7 +86,9 @@ class CloudMoment(Moment):
         """The victim's job has succeeded, and the snapshot with its result is on its way to the bucket."""
         host = self.case.host
         self._reach("end")
-        names = f"snapshots/host-{host}.json", f"result-{host}"
-        self.cloud.hold = Hold(lambda request: all(name.encode() in request.body for name in names), acts_first=False)
+        manifest, result = f"snapshots/host-{host}.json", f"result-{host}"
+        self.cloud.hold = Hold(
+            lambda request: mentions(request, manifest) and mentions(request, result), acts_first=False
+        )
         (self.arena.stage / f"gate-end-{host}").unlink()
         self._held()
