@@ -62,9 +62,11 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 @contextmanager
-def bookkeeping(doing: str) -> Iterator[None]:
-    """Work whose failure must not stand in the way of a teardown."""
+def bookkeeping(doing: str, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Work whose failure must not stand in the way of a teardown. The errors in `unless` are raised."""
     try:
         yield
+    except unless:
+        raise
     except Exception as error:
         log.warning("Could not %s: %s", doing, error if isinstance(error, LauncherError) else repr(error))

@@ -168,18 +168,21 @@ def announce_destroy(cluster: Cluster) -> None:
         metering.announce_release(bucket, cluster.lease, clock.now(), "destroy")
 
 
-def record_destroyed(cluster: Cluster) -> None:
+def _record_destroyed(cluster: Cluster, tries_again: bool) -> None:
     """Close the ledger, and withdraw the bucket's copy of the stack's output."""
-    with bookkeeping("record the destroy in the bucket"):
+    with bookkeeping("record the destroy in the bucket", unless=(Unavailable,) if tries_again else ()):
         metering.close(open_bucket(cluster.store), cluster.stack, cluster.lease, clock.now(), "destroy")
         unpublish(cluster)
 
 
-def delete_machines(cluster: Cluster) -> None:
-    """End the lease, and raise unless it is confirmed that none of its machines is left."""
+def delete_machines(cluster: Cluster, tries_again: bool = False) -> None:
+    """End the lease, and raise unless it is confirmed that none of its machines is left.
+
+    For a caller that `tries_again`, it also raises if the bucket was down, and so still says that the machines bill.
+    """
     announce_destroy(cluster)
     machines_of(cluster).delete()
-    record_destroyed(cluster)
+    _record_destroyed(cluster, tries_again)
 
 
 def down_text(stack: str, cluster: Cluster | None) -> str:

@@ -245,7 +245,7 @@ class StackDriver:
         name, machines = self.cluster.stack, machines_of(self.cluster)
         if destroy or not machines.traits.keeps_disk:
             with phase(f"{'Deleting' if machines.traits.is_ours else 'Leaving'} the machines of {name}"):
-                lifecycle.delete_machines(self.cluster)
+                lifecycle.delete_machines(self.cluster, tries_again=True)
             log.info("%s", lifecycle.down_text(name, self.cluster))
             self.after_destroy(self.cluster)
         else:
