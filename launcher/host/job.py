@@ -84,6 +84,16 @@ class Job:
     def open_checkpoints(self) -> None:
         self.checkpoints = checkpoint_variables(self.bucket.url, self.keys.checkpoints, self.launch.get("mount", False))
 
+    def dead_mount(self) -> Path | None:
+        """The mount of its checkpoints or its data, if the gcsfuse behind that has died."""
+        from . import mount
+
+        urls = [each.partition("=")[2] for each in self.spec.get("data", ())]
+        folders = [mount.folder_for_reading(url.split("/")[2]) for url in urls if url.startswith("gs://")]
+        if self.remote and self.launch.get("mount"):
+            folders.append(mount.folder_of(self.bucket.url))
+        return next(filter(mount.is_dead, folders), None)
+
     def fetch_secrets(self) -> None:
         for name, version in self.spec["secrets"].items():
             self.secrets[name] = fetch(self.spec["cluster"]["vault"], name, version)[1]

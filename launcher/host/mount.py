@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import subprocess
 import time
@@ -48,6 +49,23 @@ def folder_of(store: str) -> Path:
     return Path(os.environ.get("LAUNCHER_MOUNT_DIR", "/mnt/tpu-stacks"), store.removeprefix("gs://"))
 
 
+def folder_for_reading(bucket: str) -> Path:
+    return folder_of(f"{bucket}+read-only")
+
+
+def is_dead(folder: Path) -> bool:
+    """Whether its gcsfuse has died. The kernel may answer `stat` from its cache, but never `statvfs`."""
+    try:
+        os.statvfs(folder)
+    except OSError as error:
+        return error.errno == errno.ENOTCONN
+    return False
+
+
+def _is_mounted(folder: Path) -> bool:
+    return os.path.ismount(folder) and not is_dead(folder)
+
+
 def _as_root(*argv: str | Path, timeout: float = 60) -> subprocess.CompletedProcess[bytes]:
     try:
         return subprocess.run(["sudo", "-n", *argv], stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
@@ -57,7 +75,7 @@ def _as_root(*argv: str | Path, timeout: float = 60) -> subprocess.CompletedProc
 
 def mount(store: str) -> None:
     """Mount the bucket as the checkpoint folder unless it is mounted, or raise."""
-    if not os.path.ismount(folder := folder_of(store)) and (reason := _start(UNIT, folder.name, folder, OPTIONS)):
+    if not _is_mounted(folder := folder_of(store)) and (reason := _start(UNIT, folder.name, folder, OPTIONS)):
         raise HostError(
             f"{store} could not be mounted as the checkpoint folder: {reason}. "
             "If your trainer writes to gs:// by itself, set mountBucket to false."
@@ -66,7 +84,7 @@ def mount(store: str) -> None:
 
 def mount_for_reading(bucket: str, cache: Path) -> Path:
     """With a cache of the files last read, in a quarter of the free disk. A larger file is read from the bucket."""
-    if not os.path.ismount(folder := folder_of(f"{bucket}+read-only")):
+    if not _is_mounted(folder := folder_for_reading(bucket)):
         (cache := cache / bucket).mkdir(parents=True, exist_ok=True)
         disk = os.statvfs(cache)
         caching = f"--cache-dir={cache}", f"--file-cache-max-size-mb={disk.f_bavail * disk.f_frsize // 4 >> 20}"

@@ -221,6 +221,11 @@ class Supervisor:
             if self.stops or machine.has_notice(self.job.launch["platform"]):  # the job heard of it before we did
                 self._stop(*(self.stops.pop(0) if self.stops else ("notice", SAVE_MARGIN)))
                 return left
+            if self.code and (folder := self.job.dead_mount()):  # the next attempt mounts it again
+                self.detail = f"the gcsfuse behind {folder} died"
+                self.note(self.detail)
+                self._stop("lost", PEER_GRACE)
+                return left
             if self.code:
                 self.detail = self.detail or self._death(self.code)
                 self.monitor.stop_other_hosts("failed", PEER_GRACE)

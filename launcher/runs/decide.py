@@ -296,6 +296,9 @@ class _During:
             just_saved = self.seen.checkpoint_age is not None and self.seen.checkpoint_age < ago + SAVE_MARGIN
             if not (self.culprit.status.code == TERMINATED and just_saved):
                 return self.failed()
+        for host in hosts:
+            if host.status and host.status.cause == "lost" and host.status.detail:
+                return EndAttempt(Verdict.PREEMPTED, f"on host {host.index}, {host.status.detail}")
         return EndAttempt(Verdict.PREEMPTED, "the job was interrupted by a signal")
 
 

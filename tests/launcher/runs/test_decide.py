@@ -84,6 +84,11 @@ def test_a_job_that_saved_on_a_sigterm_of_its_own_is_resumed_and_one_that_did_no
     assert action(exited(143), exited(143)).verdict == Verdict.FAILED
 
 
+def test_a_crash_that_a_dead_mount_explains_is_resumed_although_a_peer_failed_too():
+    unmounted = replace(exited(1, "lost"), detail="its gcsfuse died")
+    assert action(exited(134), unmounted) == EndAttempt(Verdict.PREEMPTED, "on host 1, its gcsfuse died")
+
+
 def test_one_failure_stops_the_rest_and_the_first_real_one_is_blamed():
     assert action(running(), exited(3)).cause == "failed"
     assert action(exited(134, ago=61), exited(3, ago=60)).culprit.index == 1
