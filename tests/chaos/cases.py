@@ -65,18 +65,20 @@ CLOUD_PHASES = {  # cloud_moments.py says how each moment is reached
     "outputs": "saving",
     "finished": "teardown",
     "destroying": "teardown",
+    "destroyed": "teardown",
 }
 FILED = ("node filed", "request filed", "group filed")
+TEARDOWN = ("finished", "destroying", "destroyed")
 CLOUD_MOMENTS = {
     "pod preempted": ("creating", "code", "go", "writing", "checkpoint", "outputs", "finished"),
     "slice preempted": ("creating", "code", "go", "step", "checkpoint", "outputs"),
     "race's winner preempted": ("code", "go", "step", "outputs"),
     "zone full": ("code", "step", "checkpoint", "outputs"),
-    "cloud watcher killed": ("waiting", *FILED, "creating", "code", "go", "step", "outputs", "finished", "destroying"),
-    "train killed": ("opened", "entered", "waiting", "request filed", "code", "go", "finished", "destroying"),
+    "cloud watcher killed": ("waiting", *FILED, "creating", "code", "go", "step", "outputs", *TEARDOWN),
+    "train killed": ("opened", "entered", "waiting", "request filed", "code", "go", *TEARDOWN),
     "train killed in Pulumi": ("request filed", "group filed", "creating"),
-    "API down": ("waiting", *FILED, "step", "destroying"),
-    "bucket down": ("request filed", "creating", "code", "go", "checkpoint", "outputs", "destroying"),
+    "API down": ("waiting", *FILED, "step", "finished", "destroying"),
+    "bucket down": ("request filed", "creating", "code", "go", "checkpoint", "outputs", *TEARDOWN),
     "replies lost": (*FILED, "go", "finished", "destroying"),
     "gcsfuse killed": ("go", "step", "checkpoint", "outputs"),
     "run ahead crashes": ("step", "checkpoint"),

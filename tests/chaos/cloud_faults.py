@@ -1,4 +1,4 @@
-"""The faults on the stand-in cloud. Every run has --down, and after `train` its user does nothing unless it says so."""
+"""The faults on the stand-in cloud. Every run has --down, and most need no command but `train`."""
 
 import psutil
 
@@ -74,19 +74,23 @@ class CloudFaults(Faults):
         (watcher,) = self.cloud.run.running
         watcher.kill() if self.case.harsh else watcher.time_out()
         arena.until(lambda: watcher.ended, "the cloud watcher to end")
-        arena.skip_silence()
-        self.survives()
+        self._after_watchers_death()
+        self.ends(self.first)
 
     def train_killed(self):
-        """Alone, or with all that it has started, as in a power cut. A run with no entry yet needs `watch`."""
+        """Alone, or with all that it has started, as in a power cut."""
         self.arena.rig.kill(self.first) if self.case.harsh else self.first.kill()
         self.first.wait()
-        self.arena.skip_silence()
-        self.go_on()
-        if self.case.moment == "opened":
-            self.ends(self.arena.tpus("watch", RUN))
+        self._after_watchers_death()
 
     train_killed_in_pulumi = train_killed
+
+    def _after_watchers_death(self):
+        """No cloud watcher starts before the run is in the queue, or once the cloud's check has been deleted."""
+        self.arena.skip_silence()
+        self.go_on()
+        if self.case.moment in ("opened", "destroyed"):
+            self.ends(self.arena.tpus("watch", RUN))
 
     def _outage(self, *services):
         """For less time than the launcher's clients keep trying, or for more."""

@@ -33,7 +33,7 @@ class CloudMoment(Moment):
             for zone in (A, B):
                 cloud.refuse(zone)
         cloud.holding = moment == "creating"
-        if moment in (*FILINGS, *EVENTS, "entered", "code", "destroying"):
+        if moment in (*FILINGS, *EVENTS, "entered", "code", "destroying", "destroyed"):
             cloud.hold = Hold(self._is_awaited, acts_first=True)
 
     def _is_awaited(self, request):
@@ -46,8 +46,9 @@ class CloudMoment(Moment):
             return is_post and mentions(request, "queues/") and not mentions(request, "queues/beats/")
         if moment == "code":
             return request.method == "GET" and bool(request.account) and mentions(request, "bundles/")
-        is_of_machine = any(f"{part}/" in request.path for part in FILINGS.values())
-        return request.method == "DELETE" and is_of_machine and bool(self.arena.events(Closing, self.run))
+        parts = FILINGS.values() if moment == "destroying" else ["/jobs"]  # the cloud's check goes after the machines
+        is_deleted = request.method == "DELETE" and any(f"{part}/" in request.path for part in parts)
+        return is_deleted and bool(self.arena.events(Closing, self.run))
 
     def _until(self, condition, what):
         """`train --queue` returns at once, so its exit is no end unless it has failed."""
@@ -63,7 +64,7 @@ class CloudMoment(Moment):
         self._until(lambda: self.cloud.hold.is_reached, f"the moment {self.case.moment!r}")
 
     _opened = _entered = _node_filed = _request_filed = _group_filed = _held
-    _code = _go = _finished = _destroying = _held
+    _code = _go = _finished = _destroying = _destroyed = _held
 
     def _waiting(self):
         """Every zone is full, and the watcher has been refused or waits in line."""
