@@ -36,6 +36,7 @@ STACKS = {
     "race": Stack(1, WAYS["race"] | {"queueHours": 0.02}),
 }
 
+UNAVAILABLE = web.as_error(web.Refusal(503, "The service is currently unavailable."))
 SHORT_CUTS = """
 import os, subprocess, sys
 if sys.orig_argv[1:3] == ["-m", "launcher"] or "launcher.cloud_watcher" in sys.orig_argv[:4]:
@@ -61,7 +62,7 @@ class Hold:
     """Keeps the senders of some requests waiting, until it is lifted."""
 
     matches: Callable[[web.Request], bool]
-    acts_first: bool  # the cloud does what was asked, and only its reply waits
+    acts_first: bool  # the cloud does what was asked, and only its reply waits; otherwise the request is lost
     is_reached: bool = False
 
 
@@ -73,11 +74,12 @@ class UnreliableCloud(Cloud):
         hold = self.hold if self.hold and self.hold.matches(request) else None
         if hold and not hold.acts_first:
             self._wait_out(hold)
+            return UNAVAILABLE  # else the upload of a host that died meanwhile could arrive during the next attempt
         reply = super().answer(request)
         if hold and hold.acts_first and reply.code < 300:
             self._wait_out(hold)
         if (loses_reply := self.loses_reply) and reply.code < 300 and loses_reply(request):
-            return web.as_error(web.Refusal(503, "The service is currently unavailable."))
+            return UNAVAILABLE
         return reply
 
     def _wait_out(self, hold):
