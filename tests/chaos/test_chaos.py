@@ -46,6 +46,8 @@ def test_runs_end_well_under_a_few_faults():
 
 
 @pytest.mark.e2e
+@pytest.mark.extended
+@pytest.mark.timeout(600)
 @pytest.mark.skipif(not mounts.can_mount(), reason="needs gcsfuse and /dev/fuse")
 def test_a_run_in_the_cloud_outlives_its_checkpoint_mount():
     output = run_cases(("gcsfuse killed", "checkpoint"))
