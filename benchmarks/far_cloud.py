@@ -12,6 +12,7 @@ from tests.standins.web import Reply, Request
 from tests.support.rig import Rig
 
 STACK = "pod"
+LONG_TRIP = 0.5  # seconds. So long that requests which wait for nothing overlap, also on a busy computer
 
 
 class FarCloud(Cloud):

@@ -108,6 +108,9 @@ def cloud(folder: Path, tree: Path, repeats: int) -> None:
         pod.relay.round_trip = ROUND_TRIP
         samples = {"First launch": pod.first_launch(), "Relaunch after one edit": _median(pod.relaunch, repeats)}
         samples |= {"Unchanged tree": _unchanged(pod), **_queries(pod, repeats)}
+        pod.relay.round_trip = far_cloud.LONG_TRIP
+        slow = [pod.first_launch(), pod.relaunch(), _unchanged(pod), *_queries(pod, 1).values()]
+        pod.relay.round_trip = ROUND_TRIP
         print_table(
             f"The loop on the stand-in cloud, {HOSTS} hosts, with 40 ms to hosts, bucket and API",
             ["Case", "Time", "Its own CPU", "Bucket requests", "API requests", "In series", "Upload", "Connections"],
@@ -117,11 +120,11 @@ def cloud(folder: Path, tree: Path, repeats: int) -> None:
                     seconds(sample.seconds),
                     seconds(sample.cpu),
                     *(sum(kind == wanted for kind, _, _ in sample.requests) for wanted in ("bucket", "api")),
-                    far_cloud.in_series(sample.requests),
+                    f"{far_cloud.in_series(slowly.requests)} ({far_cloud.in_series(sample.requests)} at 40 ms)",
                     f"{_uploaded(sample) / 1e3:,.0f} kB",
                     sample.connections.total(),
                 ]
-                for name, sample in samples.items()
+                for (name, sample), slowly in zip(samples.items(), slow, strict=True)
             ),
         )
         long_run.requests(pod)

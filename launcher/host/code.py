@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import os
 import subprocess
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +22,8 @@ from .layout import HostPaths, bundle_key
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+    Recycle = Callable[[str, Path], dict[str, Any] | None]  # fills a folder with a base's files, as spares.recycle does
 
 
 def _fetch(bucket: Bucket, paths: HostPaths, digest: str) -> Path:
@@ -53,16 +55,30 @@ def untar(archive: Path, folder: Path, offset: int = 0, touch: bool = False) -> 
         raise HostError("the code could not be unpacked: " + done.stderr.decode(errors="replace").split("\n")[0])
 
 
-def _remove(folder: Path, names: Collection[str]) -> None:
+def _remove(folder: Path, names: Collection[str], stamps: dict[str, Any]) -> None:
+    """From the folder, and from its stamps."""
     for name in sorted(names, reverse=True):
-        path = folder / name
         with suppress(OSError):  # ends at the first parent that is not empty
-            path.rmdir() if name.endswith("/") else path.unlink()
+            (folder / name).rmdir() if name.endswith("/") else (folder / name).unlink()
+            stamps.pop(name.rstrip("/"), None)
             for parent in list(Path(name).parents)[:-1]:
                 (folder / parent).rmdir()
+                stamps.pop(str(parent), None)
 
 
-def unpack(bucket: Bucket, paths: HostPaths, bundle: dict[str, str], folder: Path) -> dict[str, Any]:
+def _unpack_base(archive: Path, folder: Path) -> dict[str, Any]:
+    remove_tree(folder)
+    untar(archive, folder)
+    return spares.describe(folder, archive.name)
+
+
+def no_old_run(base: str, folder: Path) -> None:
+    return None
+
+
+def unpack(
+    bucket: Bucket, paths: HostPaths, bundle: dict[str, str], folder: Path, recycle: Recycle = no_old_run
+) -> dict[str, Any]:
     """Make `folder` a fresh copy of the bundle. Returns what `spares.recycle` needs to know of that copy."""
     remove_tree(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -70,22 +86,21 @@ def unpack(bucket: Bucket, paths: HostPaths, bundle: dict[str, str], folder: Pat
     if bundle["patch"]:
         with (patch := _fetch(bucket, paths, bundle["patch"])).open("rb") as file:
             removed = set(json.loads(header := file.readline())["remove"])
-    lacking = spares.take(paths, bundle["base"], folder)
-    if lacking is None or lacking - removed:
-        remove_tree(folder)
-        untar(base, folder)
-        lacking = set()
-    _remove(folder, removed - lacking)
-    unpacked = {"base": bundle["base"], "removed": list(removed), "stamps": spares.stamps_of(folder)}
+    copy = spares.take(paths, bundle["base"], folder) or recycle(bundle["base"], folder)
+    if copy is None or not removed.issuperset(copy["removed"]):
+        copy = _unpack_base(base, folder)
+    _remove(folder, removed.difference(copy["removed"]), copy["stamps"])
     if patch:
         untar(patch, folder, len(header))
-    return unpacked
+    return {**copy, "removed": list(removed)}
 
 
-def make_spare(paths: HostPaths, base: str) -> None:
+def make_spare(paths: HostPaths, base: str, recycle: Recycle = no_old_run) -> None:
     spare = spares.path_of(paths, base)
     for other in set(paths.spares.glob("*")) - {spare}:
-        remove_tree(other)
+        with suppress(FileNotFoundError):  # renamed first, so that no launch takes one that is half removed
+            remove_tree(other.rename(other.with_name(DRAFT + os.urandom(8).hex())))
     if not spare.exists():
-        with spares.making(paths, base) as draft:
-            untar(paths.bundles / base, draft)
+        paths.spares.mkdir(exist_ok=True)
+        draft = paths.spares / (DRAFT + os.urandom(8).hex())
+        spares.keep(paths, draft, recycle(base, draft) or _unpack_base(paths.bundles / base, draft))

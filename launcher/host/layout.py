@@ -138,7 +138,6 @@ class HostPaths:
         self.current = self.root / "current.json"  # the latest job
         self.last_setup = self.root / "setup.json"  # the latest environment
         self.store_lock = self.root / "store.lock"  # held while environments are built or removed
-        self.tidy_lock = self.root / "tidy.lock"  # held by housekeeping
         self.bundles = self.root / "bundles"
         self.spares = self.root / "spares"
         self.envs = self.root / "envs"
@@ -157,6 +156,10 @@ class HostPaths:
     def unpacked(self, run: str) -> Path:
         """What the run's folder held of the code before anything ran there."""
         return self.runs / run / "unpacked.json"
+
+    def leftovers(self, run: str) -> Path:
+        """What is left of older runs, until this run's housekeeping removes it."""
+        return self.runs / run / "leftovers"
 
     def outputs(self, run: str) -> Path:
         return self.runs / run / "outputs"

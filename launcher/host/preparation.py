@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
+from functools import partial
 
 from . import code, packages, scan
 from .errors import HostError
 from .files import remove_tree, write_json
+from .housekeeping import recycle_old_run
 from .job import Job
 
 
@@ -50,7 +52,9 @@ def _make_folders(job: Job) -> None:
         if os.path.lexists(folder):
             earlier.mkdir(exist_ok=True)
             folder.rename(earlier / folder.name)
-    write_json(job.paths.unpacked(job.run), code.unpack(job.bucket, job.paths, job.spec["bundle"], job.work))
+    # From the second attempt on, the run's own housekeeping may be removing the leftovers.
+    recycle = partial(recycle_old_run, job.paths, job.run) if job.attempt == 1 else code.no_old_run
+    write_json(job.paths.unpacked(job.run), code.unpack(job.bucket, job.paths, job.spec["bundle"], job.work, recycle))
     packages.install_local(job.paths.envs / job.spec["lock"], job.work, job.site, job.secrets)
     if job.spec.get("data"):
         from .data import link

@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 
 from benchmarks import source_tree
-from benchmarks.far_cloud import cloud_pod, in_series
+from benchmarks.far_cloud import LONG_TRIP, cloud_pod, in_series
 from benchmarks.pod import local_pod
 from launcher.bucket import open_bucket
 from launcher.common.errors import Unavailable
@@ -207,7 +207,7 @@ def test_the_cloud_is_asked_little(tmp_path, tree):
     most = {"train": (23, 0, 8), "status": (8, 3, 4), "health": (8, 0, 4), "exec": (2, 0, 2)}
     with cloud_pod(tmp_path, 2, tree) as pod:
         pod.launch()
-        pod.relay.round_trip = 0.5  # so long that requests made together overlap on a busy computer too
+        pod.relay.round_trip = LONG_TRIP
         spied = {"train": pod.relaunch(SPIED)}
         spied |= {words[0]: pod.tpus(*words, before=SPIED) for words in QUERIES if words[0] in most}
     for command, sample in spied.items():

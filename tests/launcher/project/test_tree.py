@@ -100,11 +100,15 @@ def described(root):
 def delivered(root, scratch, recycle=False):
     bucket, paths = FolderBucket(str(scratch / "bucket")), HostPaths(scratch / "host")
     sent = bundle.upload(bucket, scan(root, 1e9))
-    unpacked = scratch / "unpacked.json"
+    unpacked, from_old_run = scratch / "unpacked.json", code.no_old_run
     if recycle and unpacked.exists():
         remove_tree(paths.spares)
-        spares.recycle(paths, scratch / "work", read_json(unpacked))
-    write_json(unpacked, code.unpack(bucket, paths, msgspec.to_builtins(sent), scratch / "work"))
+        used, copy = (scratch / "work").rename(Path(tempfile.mkdtemp(dir=scratch), "work")), read_json(unpacked)
+
+        def from_old_run(base, folder):
+            return spares.recycle(used, copy, folder) if copy["base"] == base else None
+
+    write_json(unpacked, code.unpack(bucket, paths, msgspec.to_builtins(sent), scratch / "work", from_old_run))
     code.make_spare(paths, sent.base)
     return sent
 
@@ -148,14 +152,15 @@ def test_a_host_gets_the_tree_as_it_is_after_any_edits_and_any_job(rounds):
 
 @pytest.mark.parametrize("is_touched", [False, True])
 def test_an_old_copy_is_used_again_unless_the_job_changed_it_however_slyly(tmp_path, is_touched):
-    root, copy = write(tmp_path / "project", {"a.py": "1", "pkg/b.py": "1"}), tmp_path / "work/pkg/b.py"
+    root, copy = write(tmp_path / "project", {"a.py": "1", "top.py": "1", "pkg/b.py": "1"}), tmp_path / "work/pkg/b.py"
     delivered(root, tmp_path)
     before = copy.stat()
     write(tmp_path / "work", {"pkg/__pycache__/b.pyc": "old", "result": "old"})
     while is_touched and copy.stat().st_ctime_ns == before.st_ctime_ns:
         copy.write_text("2")
         os.utime(copy, ns=(before.st_atime_ns, before.st_mtime_ns))
-    delivered(write(root, {"a.py": "2"}), tmp_path, recycle=True)
+    for version in "23":
+        delivered(write(root, {"a.py": version}), tmp_path, recycle=True)
     assert described(tmp_path / "work") == described(root)
     assert (copy.stat().st_ctime_ns == before.st_ctime_ns) != is_touched
 
