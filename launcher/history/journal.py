@@ -40,12 +40,13 @@ class Journal:
 
     def refresh(self) -> History:
         """Read the events that are new. It costs one request when there are none."""
-        self.read_at = clock.steady()
-        if not self.history.events:
+        asked = clock.steady()
+        if self.history.events:
+            while (data := self.bucket.read(key := self.keys.event(self.next_number))) is not None:
+                self.history.add(decode(data, Event, self.bucket.locate(key)))  # type: ignore[arg-type]
+        else:
             self.history = History(self._listed_events())
-            return self.history
-        while (data := self.bucket.read(key := self.keys.event(self.next_number))) is not None:
-            self.history.add(decode(data, Event, self.bucket.locate(key)))  # type: ignore[arg-type]
+        self.read_at = asked
         return self.history
 
     def _listed_events(self) -> list[Event]:

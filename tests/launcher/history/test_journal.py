@@ -23,6 +23,16 @@ def test_of_two_writers_one_loses_and_learns_what_the_other_wrote(tmp_path):
     assert second.history.watcher == "a"
 
 
+def test_a_journal_that_could_not_be_read_does_not_count_as_just_read():
+    def fail():
+        raise Unavailable("503")
+
+    journal = Journal(MemoryBucket(before=fail), "run")
+    with pytest.raises(Unavailable):
+        journal.refresh()
+    assert not journal.is_just_read
+
+
 def test_a_stack_has_one_run_until_that_closes():
     bucket = MemoryBucket()
     first, _ = opened(bucket, "first"), opened(bucket, "second")
