@@ -1,6 +1,7 @@
 """What Pulumi's state holds before this update: this stack's resources, and the base stack's output."""
 
 import re
+import time
 from typing import Any
 
 import msgspec
@@ -14,7 +15,7 @@ from launcher.common.records import decode
 
 type Outputs = dict[str, Any]
 
-
+READ_TRIES = 10
 _PATHS = {
     "V2Vm": "projects/{project}/locations/{zone}/nodes/{name}",
     "Instance": "projects/{project}/zones/{zone}/instances/{name}",
@@ -27,11 +28,22 @@ def _qualified(stack: str) -> str:
     return stack if "/" in stack else f"{pulumi.get_organization()}/{pulumi.get_project()}/{stack}"
 
 
+def _read(function: str, **arguments: str) -> Outputs:
+    """The engine saves the state while the program runs, and a read of a state in a folder can meet such a save."""
+    for tries_left in reversed(range(READ_TRIES)):
+        try:
+            return (pulumi.runtime.invoke(f"pulumi:pulumi:{function}", arguments).value or {}).get("outputs") or {}
+        except Exception as error:  # the SDK raises nothing narrower
+            if not tries_left or "failed to load checkpoint" not in str(error):
+                raise
+        time.sleep(0.1)
+    raise AssertionError("the last try returns or raises")
+
+
 def _was_ever_saved(stack: str) -> bool:
     """The engine crashes when it is asked for the resources of a stack that has no checkpoint yet."""
     if pulumi.runtime.is_dry_run():
-        answer = pulumi.runtime.invoke("pulumi:pulumi:readStackOutputs", {"name": stack}).value or {}
-        return bool(answer.get("outputs"))
+        return bool(_read("readStackOutputs", name=stack))
     if root := pulumi.runtime.get_root_resource():
         _sync_await(root.urn.future())  # an update saves one as it registers the stack itself
     return True
@@ -42,8 +54,7 @@ class PreviousState:
         stack = _qualified(pulumi.get_stack())
         self.resources: dict[str, Any] = {}
         if _was_ever_saved(stack):
-            answer = pulumi.runtime.invoke("pulumi:pulumi:readStackResourceOutputs", {"stackName": stack}).value or {}
-            self.resources = answer.get("outputs") or {}
+            self.resources = _read("readStackResourceOutputs", stackName=stack)
 
     def of_type(self, kind: str) -> dict[str, Outputs]:
         """The outputs of our resources whose type ends in `kind`, by their name in the program."""
@@ -76,12 +87,11 @@ def path_of(kind: str, outputs: Outputs) -> str:
 def base_of(stack: str) -> Base:
     """What a StackReference reads. That resource could not turn a missing stack into advice."""
     try:
-        answer = pulumi.runtime.invoke("pulumi:pulumi:readStackOutputs", {"name": _qualified(stack)}).value or {}
+        outputs = _read("readStackOutputs", name=_qualified(stack))
     except Exception as error:  # the SDK raises nothing narrower
         if "unknown stack" not in str(error):
             raise UsageError(f"Could not read the base stack {stack}: {error}") from error
-        answer = {}
-    outputs = answer.get("outputs") or {}
+        outputs = {}
     if "cluster" in outputs:
         raise UsageError(f"Config key base: {stack} has machines, so it is not a base stack. Did you mean base?")
     if not outputs.get("base"):
