@@ -11,14 +11,15 @@ from benchmarks.pod import ROUND_TRIP, Pod, local_pod
 
 HOSTS = 4
 JOB = """echo step 1 loss 2; echo result >"$LAUNCHER_OUTPUT_DIR/result"
-[ "$LAUNCHER_HOST_INDEX" != 0 ] || { cd "$LAUNCHER_CHECKPOINT_DIR"; mkdir -p 1; touch 1/commit_success.txt; }
+cd "$LAUNCHER_CHECKPOINT_DIR"
+[ "$LAUNCHER_HOST_INDEX" != 0 ] || { mkdir -p 1; echo 1 | tee 1/weights >1/commit_success.txt; }
 exec sleep 600"""
 # Prints the seconds that one call takes, once the API is loaded and has its stack.
 CALL = """import sys, time
 from launcher import Stack
 import launcher.api
 name, job, call = sys.argv[1:]
-stack, here = Stack(name), {"sync": "code", "no_jax": True}
+stack, here = Stack(name), {"sync": "code", "jax": False}
 started = time.perf_counter()
 exec(call)
 print(time.perf_counter() - started, file=sys.stderr)
