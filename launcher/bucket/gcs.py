@@ -4,6 +4,7 @@ A small object carries a copy of itself in its metadata. Listings return that, s
 """
 
 import base64
+import functools
 import hashlib
 import operator
 import os
@@ -39,18 +40,24 @@ USED = "tpus-used"  # another key there
 LONGEST_COPY = 4 << 10  # Google's limit for one value there
 
 
+@functools.cache
+def _client(server: str | None) -> Client:
+    """One for all buckets on `server`, so that they share its connections: a new one takes two round trips."""
+    # For its traces alone, the client would look a bucket up again after every object that is absent.
+    os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
+    client = Client(project=None, credentials=storage_credentials())
+    set_clock_by(client._http, client.api_endpoint)
+    for adapter in client._http.adapters.values():
+        adapter.init_poolmanager(connections=10, maxsize=CONNECTIONS)
+    return client
+
+
 class GcsBucket(Bucket):
     def __init__(self, url: str) -> None:
         self.url = url
         self._copies: dict[str, tuple[Item, str]] = {}  # by key, from the latest listing
-        # For its traces alone, the client would look the bucket up again after every object that is absent.
-        os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
         with self._answering():
-            client = Client(project=None, credentials=storage_credentials())
-            set_clock_by(client._http, client.api_endpoint)
-            for adapter in client._http.adapters.values():
-                adapter.init_poolmanager(connections=10, maxsize=CONNECTIONS)
-            self.bucket = client.bucket(url.removeprefix("gs://"))
+            self.bucket = _client(os.environ.get("STORAGE_EMULATOR_HOST")).bucket(url.removeprefix("gs://"))
 
     @contextmanager
     def _answering(self) -> Iterator[None]:

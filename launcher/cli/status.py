@@ -21,11 +21,9 @@ if TYPE_CHECKING:
 
 def _run_lines(run: "RunStatus") -> list[str]:
     from launcher.cost.wording import NOT_RECOVERING
-    from launcher.history.presence import EXPIRY
 
-    ago = run.last_watched and clock.now() - run.last_watched
-    has_watcher = (ago is not None and ago < EXPIRY) or (run.watcher and not run.watcher_problem)
-    words = [f"Run {run.name}: {NOT_RECOVERING if run.state == 'recovering' and not has_watcher else run.state}"]
+    ago, watch = run.last_watched and clock.now() - run.last_watched, run.watch
+    words = [f"Run {run.name}: {NOT_RECOVERING if run.state == 'recovering' and not watch.is_covered else run.state}"]
     if run.attempt > 1:
         words.append(f"attempt {run.attempt}")
     if run.preemptions:
@@ -38,7 +36,7 @@ def _run_lines(run: "RunStatus") -> list[str]:
         lines.append("Not watched yet" if ago is None else f"Last watched {duration(ago)} ago, from {run.watched_from}")
         if run.watcher_problem:
             lines.append(_cannot_start(run.watcher, run.watcher_problem, run.name))
-        elif ago is None or ago >= EXPIRY:
+        elif not watch.is_alive:
             lines[-1] += f". {run.watcher.capitalize()} will take over." if run.watcher else _watch_it(run.name)
     return lines
 
@@ -58,7 +56,7 @@ def _state_in_queue(due: float) -> str:
 def _watcher(row: "RunRow") -> str | None:
     if (watch := row.watch) is None or (row.due and not watch.problem):
         return None
-    return watch.by if watch.is_alive else f"{watch.watcher}, soon" if watch.watcher and not watch.problem else "NOBODY"
+    return watch.by if watch.is_alive else f"{watch.watcher}, soon" if watch.is_covered else "NOBODY"
 
 
 def _state(row: "RunRow") -> str:

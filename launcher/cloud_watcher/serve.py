@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from launcher.common.clock import Clock
 from launcher.common.progress import log
-from launcher.history.journal import Journal, holding
+from launcher.history.claims import holding
+from launcher.history.journal import Journal
 from launcher.history.queue import HEAD_START, Entry, RunQueue
 from launcher.runs import handover, turns
 from launcher.runs.announce import outcome

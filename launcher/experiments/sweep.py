@@ -23,8 +23,9 @@ from launcher.experiments.copies import forget
 from launcher.experiments.results import SweepResult, TrialResult
 from launcher.experiments.sweep_plan import SweepPlan, Trial
 from launcher.experiments.worker import Worker
+from launcher.history.claims import holding
 from launcher.history.events import Aborted, Opened, Started
-from launcher.history.journal import Journal, holding
+from launcher.history.journal import Journal
 from launcher.history.presence import BEAT_EVERY, Presence
 from launcher.history.queue import Entry, RunQueue, entry_name
 from launcher.history.state import History

@@ -2,27 +2,24 @@
 
 import os
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import cache
 from typing import Any
 
-import google.auth
 from google.api_core import exceptions
 from google.api_core.retry import Retry, if_transient_error
 from google.auth.credentials import AnonymousCredentials, Credentials
 from google.auth.exceptions import GoogleAuthError, TransportError
 from google.auth.transport.requests import AuthorizedSession
-from google.oauth2.credentials import Credentials as UserCredentials
 
 from launcher.common.errors import Unavailable
 from launcher.google.dates import set_clock_by
 from launcher.google.errors import Failure, explained
+from launcher.google.login import default_login
 
 REDIRECT = "LAUNCHER_GOOGLE_API"
-SCOPES = ("https://www.googleapis.com/auth/cloud-platform",)
 VERSIONS = {"compute": "compute/v1", "tpu": "v2"}  # the start of a service's paths, where it is not v1
 
 RETRY = Retry(if_transient_error, initial=0.3, timeout=3)  # for reads; only its caller knows if a write can be repeated
@@ -40,19 +37,6 @@ def endpoint(service: str) -> str:
 def credentials() -> Credentials:
     """The user's application default credentials. They are never sent to a redirected endpoint."""
     return AnonymousCredentials() if os.environ.get(REDIRECT) else default_login()
-
-
-@cache
-def default_login() -> Credentials:
-    """As in Pulumi's provider, only a variable names a quota project.
-
-    gcloud stores whichever project it had selected at login, and Google then refuses every API that is off there.
-    """
-    with warnings.catch_warnings(action="ignore"):  # advice on quota projects, which preflight gives when it matters
-        login: Credentials = google.auth.default(scopes=SCOPES)[0]
-    if isinstance(login, UserCredentials):
-        login = login.with_quota_project(os.environ.get("GOOGLE_CLOUD_QUOTA_PROJECT"))
-    return login
 
 
 def storage_credentials() -> Credentials | None:

@@ -278,6 +278,9 @@ def _load_for_launch() -> None:
 
     from . import housekeeping, preparation, supervisor  # noqa: F401
 
+    if not os.environ.get("LAUNCHER_LOCAL"):
+        from . import google, mount  # noqa: F401
+
 
 def serve() -> None:
     agent = Agent()

@@ -38,15 +38,15 @@ def env_variables(paths: HostPaths, lock: str, platform: str) -> dict[str, str]:
     return env
 
 
-def checkpoint_variables(store: str, key: str, mounted: bool) -> dict[str, str]:
-    """Where the checkpoint folder at `key` is. If it is to be a real folder, this makes it one, or raises."""
+def checkpoint_variables(store: str, key: str, mounted: bool, create: bool = True) -> dict[str, str]:
+    """Where the checkpoint folder at `key` is. If it is to be a real folder, this mounts the bucket, or raises."""
     url = folder = f"{store}/{key}".rstrip("/")
     if mounted and store.startswith("gs://"):
         from . import mount
 
         mount.mount(store)
         folder = str(mount.folder_of(store) / key)
-    if not folder.startswith("gs://"):
+    if create and not folder.startswith("gs://"):
         Path(folder).mkdir(parents=True, exist_ok=True)
     return {"LAUNCHER_CHECKPOINT_DIR": folder, "LAUNCHER_CHECKPOINT_URL": url}
 
@@ -81,8 +81,9 @@ class Job:
 
         return os.path.realpath(folder_of(self.bucket.url) if self.remote else self.bucket.url)
 
-    def open_checkpoints(self) -> None:
-        self.checkpoints = checkpoint_variables(self.bucket.url, self.keys.checkpoints, self.launch.get("mount", False))
+    def open_checkpoints(self, create: bool = True) -> None:
+        is_mounted = self.launch.get("mount", False)
+        self.checkpoints = checkpoint_variables(self.bucket.url, self.keys.checkpoints, is_mounted, create)
 
     def dead_mount(self) -> Path | None:
         """The mount of its checkpoints or its data, if the gcsfuse behind that has died."""

@@ -19,7 +19,8 @@ def prepare(job: Job) -> None:
 
     def open_checkpoints() -> None:
         try:
-            job.open_checkpoints()
+            # Through a mount, making the folder takes a dozen requests. Set-up lines run before host 0 is waited for.
+            job.open_checkpoints(create=job.index == 0 or bool(job.spec.get("setup")))
         except (HostError, OSError) as error:
             failures.append(error)
 

@@ -17,6 +17,7 @@ from launcher.common.progress import log
 from launcher.cost import ledger
 from launcher.google import api
 from launcher.google.api import Json
+from launcher.google.login import SCOPES
 from launcher.host.layout import LeaseKeys
 from launcher.machines import compute_api, guests, tpu_api, vms
 from launcher.machines.cloud import CloudMachines, MetadataEdit, ReleaseCall
@@ -54,7 +55,7 @@ class ExistingMachine(CloudMachines):
     def account(self, machine: Json) -> tuple[str, list[str]]:
         """The service account that its hosts act as, and their scopes."""
         account: Json = machine.get("serviceAccount") or next(iter(machine.get("serviceAccounts", [])), {})
-        scopes = account.get("scope") or account.get("scopes") or (api.SCOPES if self.is_node else ())
+        scopes = account.get("scope") or account.get("scopes") or (SCOPES if self.is_node else ())
         return account.get("email") or ("the default account" if self.is_node else ""), list(scopes)
 
     def check(self, config: ComputeConfig) -> Observed:

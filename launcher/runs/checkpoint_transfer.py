@@ -207,8 +207,10 @@ def plan_upload(saves: CheckpointFolder, source: Path, step: int | None = None, 
 def upload(plan: Upload, on_progress: OnProgress | None = None) -> Saved:
     """Whatever marks a step as complete goes first and comes back last, so no reader ever takes a part for all."""
     bucket, key, markers = plan.saves.bucket, plan.key, (*WRITTEN_LAST, MARKER)
+    there = {item.key for item in bucket.items(key)}
     for marker in reversed(markers):
-        bucket.delete(key + marker)
+        if key + marker in there:
+            bucket.delete(key + marker)
     bucket.write(key + UPLOADING, b"")
     left_over = {item.key.removeprefix(key) for item in plan.replaces} - {*plan.files, UPLOADING}
     in_parallel(lambda name: bucket.delete(key + name), dict.fromkeys(left_over, 0))

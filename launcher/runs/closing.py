@@ -11,8 +11,8 @@ from launcher.common.errors import (
     bookkeeping,
 )
 from launcher.history import events
+from launcher.history.claims import holder
 from launcher.history.events import Verdict
-from launcher.history.journal import holder
 from launcher.history.queue import RunQueue
 from launcher.history.state import Submission
 from launcher.host.layout import LeaseKeys

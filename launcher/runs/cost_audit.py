@@ -64,8 +64,7 @@ def is_unwatched(bucket: Bucket, history: History) -> bool:
         return False
     from launcher.runs.status import watch_of
 
-    watch = watch_of(bucket, history)
-    return not (watch.is_alive or (watch.watcher and not watch.problem))
+    return not watch_of(bucket, history).is_covered
 
 
 def curves(bucket: Bucket, runs: Iterable[History], every: bool = False) -> dict[str, dict[int, Points]]:

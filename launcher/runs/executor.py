@@ -19,8 +19,8 @@ from launcher.common.progress import phase
 from launcher.common.records import encode
 from launcher.cost import budget
 from launcher.history import events
+from launcher.history.claims import claim
 from launcher.history.events import Verdict
-from launcher.history.journal import claim
 from launcher.history.presence import BEAT_EVERY
 from launcher.history.status import Stop, progress_host
 from launcher.host.layout import LeaseKeys

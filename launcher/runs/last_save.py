@@ -12,8 +12,9 @@ from launcher.common.phrases import named_hosts
 from launcher.common.progress import log
 from launcher.common.records import encode
 from launcher.common.user import user_at_computer
+from launcher.history.claims import latest_run
 from launcher.history.events import Cancel
-from launcher.history.journal import Journal, latest_run
+from launcher.history.journal import Journal
 from launcher.history.state import Attempt
 from launcher.history.status import Status, Stop
 from launcher.host.limits import SAVE_MARGIN

@@ -8,8 +8,8 @@ from launcher.cluster import Cluster, MachineState, Observed, ReleaseCause
 from launcher.common.clock import Clock
 from launcher.cost import budget, ledger
 from launcher.cost.records import Release
+from launcher.history.claims import holder
 from launcher.history.events import Cancel, Spec
-from launcher.history.journal import holder
 from launcher.history.queue import RunQueue
 from launcher.history.state import Attempt, History, Submission
 from launcher.history.status import HostView, Status, Stop

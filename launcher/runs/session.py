@@ -11,7 +11,8 @@ from launcher.cluster import Cluster
 from launcher.common.errors import LauncherError, StackNotUp, Unavailable, UsageError, bookkeeping, suggestion
 from launcher.common.meanwhile import meanwhile
 from launcher.common.progress import phase
-from launcher.history.journal import Journal, histories, holder, latest_run, open_journal, run_names
+from launcher.history.claims import holder, latest_run
+from launcher.history.journal import Journal, histories, open_journal, run_names
 from launcher.history.queue import RunQueue
 from launcher.history.rehearsals import is_rehearsal
 from launcher.history.state import History

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from typing import Self
 
 from launcher.bucket.base import Bucket
 from launcher.common import clock
@@ -33,6 +34,10 @@ class RunStatus(Value, frozen=True, kw_only=True):
     watcher: str = ""  # the cloud watcher or the background watcher, if one takes over whenever no command watches
     watcher_problem: str = ""  # why that one cannot start
 
+    @property
+    def watch(self) -> "Watch":
+        return Watch.since(self.last_watched, self.watched_from, self.watcher, self.watcher_problem)
+
 
 class Watch(Value, frozen=True, kw_only=True):
     """Who sees a run through."""
@@ -42,6 +47,17 @@ class Watch(Value, frozen=True, kw_only=True):
     is_alive: bool
     watcher: str  # as in RunStatus, like the next
     problem: str
+
+    @classmethod
+    def since(cls, at: float | None, by: str | None, watcher: str, problem: str) -> Self:
+        is_alive = at is not None and clock.now() - at < EXPIRY
+        is_mended = is_alive and by == watcher
+        return cls(at=at, by=by, is_alive=is_alive, watcher=watcher, problem="" if is_mended else problem)
+
+    @property
+    def is_covered(self) -> bool:
+        """Whether a watcher is at work, or will start."""
+        return self.is_alive or bool(self.watcher and not self.problem)
 
 
 def watcher_of(submission: Submission) -> str:
@@ -61,10 +77,7 @@ def watch_of(bucket: Bucket, history: History) -> Watch:
 
     beat, problem = bucket.together(partial(bucket.load, RunKeys(history.spec.run).watched, Beat), reported_problem)
     at, by = (beat.at, beat.computer) if beat else (None, None)
-    is_alive = at is not None and clock.now() - at < EXPIRY
-    return Watch(
-        at=at, by=by, is_alive=is_alive, watcher=watcher, problem="" if is_alive and by == watcher else problem
-    )
+    return Watch.since(at, by, watcher, problem)
 
 
 def watcher_log(session: Session) -> str:

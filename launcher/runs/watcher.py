@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from launcher.common.clock import Clock
 from launcher.common.errors import Unavailable
@@ -202,6 +203,9 @@ class Watcher:
     def _show(self) -> None:
         if self.clock.now() - self.shown_at >= BEAT_EVERY:
             self.shown_at = self.clock.now()
-            self.journal.bucket.write(self.journal.keys.watched, encode(Beat(at=self.shown_at, computer=self.computer)))
-            with suppress(Unavailable):  # at worst, a cloud watcher is started that is not needed
-                self.attend()
+            bucket, beat = self.journal.bucket, encode(Beat(at=self.shown_at, computer=self.computer))
+            bucket.together(partial(bucket.write, self.journal.keys.watched, beat), self._try_to_attend)
+
+    def _try_to_attend(self) -> None:
+        with suppress(Unavailable):  # at worst, a cloud watcher is started that is not needed
+            self.attend()

@@ -7,7 +7,8 @@ from launcher.common.errors import LauncherError
 from launcher.common.progress import phase
 from launcher.common.records import Value
 from launcher.cost import watcher_time
-from launcher.history.journal import holder, open_journal
+from launcher.history.claims import holder
+from launcher.history.journal import open_journal
 from launcher.pulumi.stack import PulumiStack
 from launcher.pulumi.updates import Change
 from launcher.stacks.up import BaseUpdate, ComputeUpdate

@@ -93,7 +93,8 @@ def _with_run(stack: PulumiStack, bucket: Bucket, cluster: Cluster | None, down:
 
 
 def _recorded(cluster: Cluster, observed: Observed) -> Observed:
-    if observed.billing < 1:
+    """The machines are looked at again first: they may have been replaced while the run's hosts gave no answer."""
+    if observed.billing < 1 and (observed := machines_of(cluster).observe()).billing < 1:
         with bookkeeping("record what the machines cost"):
             budget.reconcile(open_bucket(cluster.store), cluster, observed, clock.now())
     return observed

@@ -4,15 +4,16 @@ import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 from launcher.bucket.base import Bucket
 from launcher.cluster import Cluster
 from launcher.common.errors import UsageError
 from launcher.cost import removed_runs
+from launcher.history.claims import holding
 from launcher.history.events import Spec
-from launcher.history.journal import Journal, histories, holding
+from launcher.history.journal import Journal, histories
 from launcher.history.state import History
 from launcher.host.layout import StackKeys, bundle_key, packages_key
 
@@ -35,12 +36,15 @@ class Needs:
     @classmethod
     def read(cls, bucket: Bucket) -> Self:
         """A run's summary may be missing or out of date, so it is not the only source."""
-        runs = {history.spec.run: history for history in histories(bucket)}
-        for name in set(bucket.folders("runs/")) - runs.keys():
+        summarised, folders, of_stacks = bucket.together(
+            partial(histories, bucket), partial(bucket.folders, "runs/"), partial(bucket.items, "stacks/")
+        )
+        runs = {history.spec.run: history for history in summarised}
+        for name in set(folders) - runs.keys():
             with suppress(UsageError):  # no run can have such a name
                 if (history := Journal(bucket, name).refresh()).events:
                     runs[name] = history
-        published = [each for each in bucket.items("stacks/") if each.key == StackKeys(each.key.split("/")[1]).cluster]
+        published = [each for each in of_stacks if each.key == StackKeys(each.key.split("/")[1]).cluster]
         up = bucket.load_all(published, Cluster)
         runs |= {journal.run: journal.history for cluster in up if (journal := holding(bucket, cluster.owner))}
         return cls(runs, removed_runs.read(bucket, runs.values()), up)

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from launcher.bucket.base import Bucket
 from launcher.common import clock
@@ -191,9 +192,11 @@ def why_shared_stays(needs: Needs, choice: Choice, key: str, items: Sequence[Ite
 
 def _unused(bucket: Bucket, needs: Needs, planned: CleanPlan) -> Iterator[Target]:
     kept = defaultdict[str, list[Item]](list)
-    for folder, kind in (SHARED | (ONLY_WITH_ALL if planned.choice.everything else {})).items():
+    kinds = SHARED | (ONLY_WITH_ALL if planned.choice.everything else {})
+    listings = bucket.together(*(partial(bucket.items, f"{folder}/") for folder in kinds))
+    for kind, listing in zip(kinds.values(), listings, strict=True):
         groups = defaultdict[str, list[Item]](list)
-        for item in bucket.items(f"{folder}/"):
+        for item in listing:
             if whole := OURS.match(item.key):
                 groups[whole[0]].append(item)
         for key, items in groups.items():

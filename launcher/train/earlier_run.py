@@ -8,7 +8,8 @@ from launcher.bucket import open_bucket
 from launcher.common import clock
 from launcher.common.errors import InUse
 from launcher.common.meanwhile import meanwhile
-from launcher.history.journal import JUST_NOW, Occupancy, occupancy
+from launcher.history.claims import Occupancy, occupancy
+from launcher.history.journal import JUST_NOW
 from launcher.history.state import History
 from launcher.runs.driver import StackDriver
 from launcher.runs.session import Session

@@ -15,8 +15,9 @@ from launcher.common.phrases import counted
 from launcher.common.progress import phase
 from launcher.common.user import printable, user_at_computer
 from launcher.cost.budget import budget_of
+from launcher.history.claims import holding
 from launcher.history.events import Budget, Bundle, Packages, Policy, Spec
-from launcher.history.journal import Journal, holding, open_journal
+from launcher.history.journal import Journal, open_journal
 from launcher.host.text import pack
 from launcher.machines import traits_of
 from launcher.options.command import check_command

@@ -10,7 +10,7 @@ from launcher.common import clock, units
 from launcher.common.errors import LauncherError, StackNotUp, UsageError
 from launcher.common.steps import Step
 from launcher.cost import ledger, metering
-from launcher.history.journal import holding
+from launcher.history.claims import holding
 from launcher.history.queue import MOST_ENTRIES, Entry, RunQueue
 from launcher.host.limits import save_before
 from launcher.machines import lifecycle, machines_of

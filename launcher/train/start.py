@@ -19,8 +19,9 @@ from launcher.common.phrases import command_line, files_of_size
 from launcher.common.progress import log
 from launcher.common.steps import Step, describe, perform
 from launcher.cost import ledger
+from launcher.history.claims import holder
 from launcher.history.events import Spec
-from launcher.history.journal import Journal, holder
+from launcher.history.journal import Journal
 from launcher.history.queue import RunQueue, entry_name
 from launcher.host.limits import SAVE_MARGIN
 from launcher.machines import machines_of, traits_of

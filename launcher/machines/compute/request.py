@@ -3,8 +3,8 @@
 import json
 
 from launcher.common import naming
-from launcher.google import api
 from launcher.google.api import Json
+from launcher.google.login import SCOPES
 from launcher.machines import catalog_tables, hardware
 from launcher.machines.config import ComputeConfig
 from launcher.machines.gpu.request import DATA_DEVICE
@@ -36,7 +36,7 @@ def template(config: ComputeConfig, subnetwork: str, account: str, disk_mode: st
         "scheduling": _scheduling(config),
         "disks": [{"boot": True, "autoDelete": True, "initializeParams": boot}, *[data] * bool(config.disk)],
         "networkInterfaces": [card],
-        "serviceAccounts": [{"email": account, "scopes": list(api.SCOPES)}],  # IAM does the restricting
+        "serviceAccounts": [{"email": account, "scopes": list(SCOPES)}],  # IAM does the restricting
         "tags": {"items": [naming.WORKER_TAG]},
     }
     if hardware.takes_attached_gpus(machine_type):

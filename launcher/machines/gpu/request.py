@@ -4,8 +4,8 @@ import math
 from datetime import UTC, datetime
 
 from launcher.common import naming
-from launcher.google import api
 from launcher.google.api import Json
+from launcher.google.login import SCOPES
 from launcher.machines import hardware
 from launcher.machines.catalog_tables import WITH_LOCAL_SSD
 from launcher.machines.config import ComputeConfig
@@ -38,7 +38,7 @@ def instance(
         "scheduling": _scheduling(config, deadline),
         "disks": [{"source": data_disk[0], "mode": data_disk[1], "deviceName": DATA_DEVICE}] if config.disk else [],
         "networkInterfaces": [card],
-        "serviceAccounts": [{"email": account, "scopes": list(api.SCOPES)}],  # IAM does the restricting
+        "serviceAccounts": [{"email": account, "scopes": list(SCOPES)}],  # IAM does the restricting
         "tags": {"items": [naming.WORKER_TAG]},
     }
     if hardware.takes_attached_gpus(machine_type):

@@ -10,6 +10,7 @@ from launcher.common import naming
 from launcher.common.errors import LauncherError, UsageError
 from launcher.google import api
 from launcher.google.api import Json
+from launcher.google.login import SCOPES
 from launcher.machines import tpu_api
 from launcher.machines.cloud import MetadataEdit, ReleaseCall, Survey
 from launcher.machines.config import ComputeConfig
@@ -97,7 +98,7 @@ class TpuMachines(DisposableMachines):
                 "enable_external_ips": config.external_ips,
             },
             "data_disks": [{"source_disk": disk, "mode": mode}] if config.disk else [],
-            "service_account": {"email": base.worker_account, "scope": list(api.SCOPES)},  # IAM does the restricting
+            "service_account": {"email": base.worker_account, "scope": list(SCOPES)},  # IAM does the restricting
             "tags": [naming.WORKER_TAG],
         }
         tier = "spot" if config.spot else "reserved" if config.reserved else "on-demand"

@@ -10,6 +10,7 @@ from launcher.common.records import Value
 from launcher.history.events import Spec
 from launcher.history.state import Attempt
 from launcher.host import manifests
+from launcher.host.bucket import Item
 from launcher.host.layout import RunKeys
 from launcher.host.patterns import is_chatter
 from launcher.runs.checkpoints.layouts import MARKER, File, Found, find
@@ -47,9 +48,14 @@ def _judged(root: str, found: Iterable[Found]) -> Iterator[Checkpoint]:
     )
 
 
-def files_of(bucket: Bucket, run: str) -> dict[str, File]:
+def files_among(items: Iterable[Item], run: str) -> dict[str, File]:
+    """A listing of the run's checkpoint folder, by path in there."""
     prefix = RunKeys(run).checkpoints
-    return {item.key.removeprefix(prefix): File(item.size, item.modified) for item in bucket.items(prefix)}
+    return {item.key.removeprefix(prefix): File(item.size, item.modified) for item in items}
+
+
+def files_of(bucket: Bucket, run: str) -> dict[str, File]:
+    return files_among(bucket.items(RunKeys(run).checkpoints), run)
 
 
 def checkpoints(bucket: Bucket, run: str) -> Iterator[Checkpoint]:

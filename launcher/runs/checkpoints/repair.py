@@ -16,8 +16,8 @@ from launcher.host import backups, formats
 from launcher.host.bucket import Item
 from launcher.host.layout import RunKeys
 from launcher.host.patterns import TRAINER_STATE, cut_off_hugging_face_folders
-from launcher.runs.checkpoints.finding import files_of
-from launcher.runs.checkpoints.layouts import unfinished_renames
+from launcher.runs.checkpoints.finding import files_among
+from launcher.runs.checkpoints.layouts import File, unfinished_renames
 
 NOTICING = 2.0  # seconds that a supervisor may take to see that its job has been killed
 
@@ -27,11 +27,17 @@ Index = dict[str, list[list[Any]]]
 def repair(bucket: Bucket, run: str, attempt: int, hosts: tuple[HostView, ...], began: float, now: float) -> None:
     """For an attempt that ran from `began` until `now`, and did not succeed."""
     keys = RunKeys(run)
-    if bucket.url.startswith("gs://"):
-        _finish_renames(bucket, run)
-    _set_aside_folders(bucket, run, attempt, began, now)
-    index: Index = (bucket.read_json(keys.backup_index(attempt)) or {}).get("files", {})
-    files = backups.guarded(bucket.items(keys.checkpoints), keys.checkpoints)
+    items, stored, copies = bucket.together(
+        partial(bucket.items, keys.checkpoints),
+        partial(bucket.read_json, keys.backup_index(attempt)),
+        partial(bucket.items, keys.backups(attempt)),
+    )
+    if bucket.url.startswith("gs://") and _finish_renames(bucket, run, files_among(items, run)):
+        items = bucket.items(keys.checkpoints)
+    if _set_aside_folders(bucket, run, files_among(items, run), attempt, began, now):
+        items = bucket.items(keys.checkpoints)
+    index: Index = (stored or {}).get("files", {})
+    files = backups.guarded(items, keys.checkpoints)
     written = {name: item for name, item in files.items() if began - NOTICING <= item.modified <= now + NOTICING}
     torn = {name for name, item in written.items() if _is_torn(bucket, name, files, index, hosts)}
     good = {name: [old for old in index.get(name, ()) if not backups.is_copy_of(old, files[name])] for name in written}
@@ -49,8 +55,9 @@ def repair(bucket: Bucket, run: str, attempt: int, hosts: tuple[HostView, ...], 
         outcome = "Its last good version is back" if good[name] else "It is taken out of the checkpoint folder"
         place = bucket.locate(keys.torn(attempt))
         log.warning("The job may have been stopped while it saved %s. %s, and that one is in %s.", name, outcome, place)
-    bucket.delete(keys.backup_index(attempt))
-    bucket.together(*(partial(bucket.delete, item.key) for item in bucket.items(keys.backups(attempt))))
+    if stored or torn:
+        bucket.delete(keys.backup_index(attempt))
+    bucket.together(*(partial(bucket.delete, item.key) for item in copies))
 
 
 def _is_torn(bucket: Bucket, name: str, files: Mapping[str, Item], index: Index, hosts: tuple[HostView, ...]) -> bool:
@@ -101,15 +108,20 @@ def _inside(files: Iterable[str], folder: str) -> list[str]:
     return [path.removeprefix(folder) for path in files if path.startswith(folder)]
 
 
-def _finish_renames(bucket: Bucket, run: str) -> None:
-    files, prefix = files_of(bucket, run), RunKeys(run).checkpoints
-    for target, source in unfinished_renames(files).items():
+def _finish_renames(bucket: Bucket, run: str, files: Mapping[str, File]) -> bool:
+    """Returns whether there were any."""
+    prefix, renames = RunKeys(run).checkpoints, unfinished_renames(files)
+    for target, source in renames.items():
         _move(bucket, _inside(files, source), prefix + source, prefix + target)
         log.info("The job was stopped while it renamed %s to %s. That is now finished.", source, target)
+    return bool(renames)
 
 
-def _set_aside_folders(bucket: Bucket, run: str, attempt: int, began: float, now: float) -> None:
-    files, keys = files_of(bucket, run), RunKeys(run)
+def _set_aside_folders(
+    bucket: Bucket, run: str, files: Mapping[str, File], attempt: int, began: float, now: float
+) -> bool:
+    """Returns whether there were any."""
+    keys, has_moved = RunKeys(run), False
 
     def is_torn_marker(path: str) -> bool:
         read = partial(bucket.read_range, keys.checkpoints + path)
@@ -120,6 +132,8 @@ def _set_aside_folders(bucket: Bucket, run: str, attempt: int, began: float, now
         paths = _inside(files, folder)
         if all(began - NOTICING <= files[folder + path].modified <= now + NOTICING for path in paths):
             _move(bucket, paths, keys.checkpoints + folder, keys.torn(attempt) + folder)
+            has_moved = True
             log.warning(
                 "The job was stopped while it saved %s, which is now in %s.", folder, bucket.locate(keys.torn(attempt))
             )
+    return has_moved

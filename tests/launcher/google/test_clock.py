@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from launcher.bucket import open_bucket
+from launcher.bucket import gcs, open_bucket
 from launcher.common import clock
 from launcher.google import api, dates
 from launcher.machines import machines_of
@@ -28,6 +28,7 @@ def laptop(monkeypatch):
 
     steady = clock.steady
     api._session.cache_clear()
+    gcs._client.cache_clear()
     return start
 
 

@@ -3,7 +3,8 @@ import pytest
 from launcher.bucket.base import FolderBucket
 from launcher.common.errors import LauncherError, Unavailable, UsageError
 from launcher.history import events
-from launcher.history.journal import Journal, claim, histories, holder, occupancy, open_journal
+from launcher.history.claims import claim, holder, occupancy
+from launcher.history.journal import Journal, histories, open_journal
 from launcher.runs.checkpoints import finding
 from tests.support import samples
 from tests.support.memory import MemoryBucket

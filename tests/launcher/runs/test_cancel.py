@@ -15,7 +15,8 @@ from launcher.common.errors import LauncherError, Unavailable
 from launcher.common.records import decode
 from launcher.cost import metering
 from launcher.history import events
-from launcher.history.journal import Journal, Occupancy
+from launcher.history.claims import Occupancy
+from launcher.history.journal import Journal
 from launcher.history.status import Status
 from launcher.runs import cancel
 from launcher.runs.decide import Timeouts

@@ -99,7 +99,7 @@ def test_a_replacement_cut_off_anywhere_never_leaves_a_mixture_that_counts(check
 
 
 def test_only_our_own_unfinished_upload_is_overwritten_unasked(checkpoint_folder, tmp_path):
-    source, checkpoint_folder.bucket.allowed = folder(tmp_path / "5", a="1", b="2"), 4
+    source, checkpoint_folder.bucket.allowed = folder(tmp_path / "5", a="1", b="2"), 2
     with pytest.raises(Unavailable):
         upload(plan_upload(checkpoint_folder, source))
     checkpoint_folder.bucket.allowed = 10**9

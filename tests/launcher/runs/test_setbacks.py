@@ -13,7 +13,8 @@ from launcher.cluster import MachineState, Observed
 from launcher.common.errors import InUse, NoCapacity, Released
 from launcher.cost.records import ReleaseOrder
 from launcher.history import events
-from launcher.history.journal import Journal, claim
+from launcher.history.claims import claim
+from launcher.history.journal import Journal
 from launcher.history.queue import RunQueue
 from launcher.host.layout import LeaseKeys
 from launcher.host.limits import SAVE_MARGIN

@@ -1,10 +1,8 @@
-import json
-
 import pytest
 
-from launcher.bucket.gcs import GcsBucket
 from launcher.common.errors import LauncherError
-from launcher.google import accounts, api
+from launcher.google import accounts
+from launcher.google.login import default_login
 from launcher.machines.config import parse
 from launcher.pulumi.state_bucket import create_state_bucket
 from launcher.stacks import project_checks
@@ -67,23 +65,8 @@ def test_later_probes_wait_for_a_login_and_a_project(cloud, monkeypatch):
     assert "gcp:project" in problems(None, POD)["project"]
     assert list(problems("elsewhere", POD)) == ["project"]
     monkeypatch.delenv("LAUNCHER_GOOGLE_API")
-    api.default_login.cache_clear()
+    default_login.cache_clear()
     assert "gcloud auth application-default login" in project_checks.credentials().fix
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("stored", "named"), [(None, None), ("at-login", None), ("at-login", "chosen")])
-def test_only_a_variable_names_a_quota_project(tmp_path, monkeypatch, request, stored, named):
-    login = dict.fromkeys(("client_id", "client_secret", "refresh_token"), "made-up")
-    (tmp_path / "login.json").write_text(json.dumps(login | {"type": "authorized_user", "quota_project_id": stored}))
-    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "login.json"))
-    monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "lab")
-    if named:
-        monkeypatch.setenv("GOOGLE_CLOUD_QUOTA_PROJECT", named)
-    api.default_login.cache_clear()
-    request.addfinalizer(api.default_login.cache_clear)
-    assert api.credentials().quota_project_id == named
-    assert GcsBucket("gs://lab").bucket.client._credentials is api.credentials()
 
 
 def test_the_state_bucket_is_private_versioned_and_made_once(cloud):

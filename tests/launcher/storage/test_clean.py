@@ -18,8 +18,9 @@ from launcher.common.errors import InUse, Unavailable, UsageError
 from launcher.common.home import local_bucket
 from launcher.common.records import encode
 from launcher.history import events
+from launcher.history.claims import claim, latest_run
 from launcher.history.events import Bundle
-from launcher.history.journal import Journal, claim, latest_run
+from launcher.history.journal import Journal
 from launcher.host.layout import StackKeys
 from launcher.project.root import Project
 from launcher.runs import costs
