@@ -10,11 +10,13 @@ import sys
 import traceback
 from typing import NoReturn
 
-from training import arguments, hardware
-from training.errors import RunFailed, UserError
+from training.errors import RunFailed, UserError, installed, within_memory
 
 
 def run(words: list[str]) -> int:
+    with installed():
+        from training import arguments, hardware
+
     if {"-h", "--help"} & set(words):
         print(f"{__doc__}\nShipped configs: {', '.join(arguments.shipped())} (default: demo)\n")
         for name, default, meaning in arguments.reference():
@@ -23,9 +25,11 @@ def run(words: list[str]) -> int:
     config = arguments.parse(words)
     hardware.tune_for_cpu()
 
-    from training.train import train  # JAX takes a second to import, which a typo should not wait for
+    with installed():
+        from training.train import train  # JAX takes a second to import, which a typo should not wait for
 
-    return 0 if train(config) else 143
+    with within_memory():
+        return 0 if train(config) else 143
 
 
 def main() -> NoReturn:

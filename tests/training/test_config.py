@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from training import arguments, hardware, sharding
-from training.errors import UserError
+from training.errors import RunFailed, UserError, within_memory
 
 ROOT = Path(__file__).parents[2]
 
@@ -127,6 +127,15 @@ def test_the_command_exits_2_without_a_traceback():
     assert (done.returncode, done.stderr) == (2, "error: Unknown setting stpes. Did you mean steps?\n")
 
 
+@pytest.mark.parametrize("package", ["pydantic", "jax"])
+def test_without_its_packages_the_command_names_the_extra(package, tmp_path):
+    script = f"import runpy, sys; sys.modules['{package}'] = None; runpy.run_module('training', run_name='__main__')"
+    command = [sys.executable, "-c", script, f"output_dir={tmp_path}"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 2 and package in line and line.endswith("pip install 'tpu-stacks[training]'")
+
+
 def test_a_nested_trainer_waits_for_the_other_hosts_after_an_error(tmp_path):
     shutil.copytree(ROOT / "training", tmp_path / "tpu_stacks/training")
     script = (
@@ -235,3 +244,11 @@ def test_a_dotted_key_in_a_file_is_told_where_it_goes(tmp_path):
 def test_a_leading_zero_leaves_a_number_decimal(tmp_path):
     (file := tmp_path / "padded.yaml").write_text(f"{(arguments.SHIPPED / 'demo.yaml').read_text()}\nseed: 010\n")
     assert arguments.parse([str(file)]).seed == arguments.parse(["demo", "seed=010"]).seed == 10
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, ValueError])
+def test_only_a_lack_of_memory_is_explained_as_one(kind):
+    with pytest.raises(RunFailed, match=r"9GiB\.\n.* Lower compute\.microbatch"), within_memory():
+        raise kind("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9GiB.")
+    with pytest.raises(kind), within_memory():
+        raise kind("RESOURCE_EXHAUSTED: The bucket's rate limit was exceeded.")
