@@ -63,7 +63,10 @@ def save_all(job: Job, snapshots: Snapshots, status: Mapping[str, Any], log_from
     for file in (job.folder / "evidence").glob("*"):
         job.bucket.upload(job.keys.evidence(job.attempt, job.index) + file.name, file)
     succeeded = status["code"] == 0 and not status["cause"]
-    if not snapshots.take(_left_half_written(status, snapshots), trusted=succeeded):
+    unseen_from = None
+    if status["code"] is None or (status.get("killed") and not status.get("signalled")):  # its death came unannounced
+        unseen_from = (status["ended"] or status["beat"]) - LAST_MOMENT
+    if not snapshots.take(_left_half_written(status, snapshots), succeeded, unseen_from):
         raise OSError("another process keeps changing the job's files")
     unsaved_marker(job).unlink(missing_ok=True)
 

@@ -52,6 +52,17 @@ class OpenFiles:
         return kinds
 
 
+def last_written(folder: Path, found: Mapping[str, Stamp], since: float) -> list[str]:
+    """The files that a dead job may have had open: after them it wrote no other, and removed none from above them."""
+    times = {name: stamp.mtime for name, stamp in found.items() if stamp.kind == "file" and not is_log(name)}
+    newest = max([int(since * 1e9), *times.values()])
+    return [
+        name
+        for name, written in times.items()
+        if written == newest and all((folder / up).stat().st_mtime_ns <= written for up in Path(name).parents[:-1])
+    ]
+
+
 def last_line_end(path: Path, size: int) -> int:
     """Where the last whole line ends, or 0 for a file that is not lines of text."""
     with path.open("rb") as file:

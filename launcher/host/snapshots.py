@@ -15,7 +15,7 @@ from pathlib import Path
 
 from . import manifests
 from .files import is_being_written, locked, read_json
-from .open_files import OpenFiles, last_line_end
+from .open_files import OpenFiles, last_line_end, last_written
 from .patterns import LARGEST_KEY, holds_private_key, is_chatter, is_log
 from .scan import Stamp, scan, stamp_of
 
@@ -67,18 +67,24 @@ class Snapshots:
         self.changed_at = 0.0  # when the job last wrote anything but a log
         self.scan_time = 0.0
 
-    def take(self, is_torn: Callable[[str, Stamp], bool] | None = None, trusted: bool = False) -> bool:
+    def take(
+        self,
+        is_torn: Callable[[str, Stamp], bool] | None = None,
+        trusted: bool = False,
+        unseen_from: float | None = None,
+    ) -> bool:
         """Bring the bucket up to date. False if the job is in the middle of writing, so that it has to wait.
 
         `is_torn` makes this the last snapshot of a job that has ended, and tells which files it left half written.
-        The files of a job that succeeded are `trusted`, however they look.
+        The files of a job that succeeded are `trusted`, however they look. From `unseen_from` until the job's death, it
+        may have opened a file without that being seen.
         """
         with locked(self.job.folder / "upload.lock"):
             self._load()
             for left in reversed(range(TRIES)):
                 self._unpin()
                 try:
-                    self._take(is_torn, trusted, last_try=not left)
+                    self._take(is_torn, trusted, unseen_from, last_try=not left)
                     return True
                 except FileChanged:
                     continue
@@ -116,7 +122,9 @@ class Snapshots:
         self.scan_time = time.monotonic() - started
         return {name: stamp for name, stamp in found.items() if self.private.get(name) != stamp}
 
-    def _take(self, is_torn: Callable[[str, Stamp], bool] | None, trusted: bool, last_try: bool) -> None:
+    def _take(
+        self, is_torn: Callable[[str, Stamp], bool] | None, trusted: bool, unseen_from: float | None, last_try: bool
+    ) -> None:
         before, found, ended = self.manifest["files"], self._scan(), is_torn is not None
         torn = {n: old for n, old in self.manifest["torn"].items() if not trusted and found.get(n) == Stamp(*old)}
         changed = {name: stamp for name, stamp in found.items() if name not in torn and self._is_new(name, stamp)}
@@ -139,6 +147,10 @@ class Snapshots:
             torn |= {name: list(pinned[name][0]) for name in self._torn(pinned, writing, is_torn)}
         files = {name: before[name] for name in found if name in before}
         files |= self._upload({name: pin for name, pin in pinned.items() if name not in torn}, writing)
+        for name in last_written(self.folder, found, unseen_from) if unseen_from else ():
+            is_first_version = name in files and (name not in before or "doubtful" in before[name])
+            if is_first_version and _is_whole(name, self.folder / name, found[name].size) is None:
+                files[name] = {**files[name], "doubtful": True}
         self._commit(files, torn)
         self.unsaved = [name for name in self.unsaved if writing.get(name) == "busy"]
         self._drop_all_but(files.values() if ended else [*files.values(), *before.values()])

@@ -56,6 +56,7 @@ CLOUD_PHASES = {  # cloud_moments.py says how each moment is reached
     "node filed": "create",
     "request filed": "create",
     "group filed": "create",
+    "VM filed": "create",
     "creating": "create",
     "code": "sync",
     "go": "start",
@@ -67,12 +68,13 @@ CLOUD_PHASES = {  # cloud_moments.py says how each moment is reached
     "destroying": "teardown",
     "destroyed": "teardown",
 }
-FILED = ("node filed", "request filed", "group filed")
+FILED = ("node filed", "request filed", "group filed", "VM filed")
 TEARDOWN = ("finished", "destroying", "destroyed")
 CLOUD_MOMENTS = {
     "pod preempted": ("creating", "code", "go", "writing", "checkpoint", "outputs", "finished"),
     "slice preempted": ("creating", "code", "go", "step", "checkpoint", "outputs"),
     "race's winner preempted": ("code", "go", "step", "outputs"),
+    "GPU VM preempted": ("creating", "code", "go", "step", "writing", "checkpoint", "outputs", "finished"),
     "zone full": ("code", "step", "checkpoint", "outputs"),
     "cloud watcher killed": ("waiting", *FILED, "creating", "code", "go", "step", "outputs", *TEARDOWN),
     "train killed": ("opened", "entered", "waiting", "request filed", "code", "go", *TEARDOWN),
@@ -91,10 +93,12 @@ STACKS_FOR = {  # the faults and moments that only some of the cloud's stacks ca
     "pod preempted": {"pod", "group"},
     "slice preempted": {"slices", "queued-slices"},
     "race's winner preempted": {"race"},
+    "GPU VM preempted": {"gpus", "flex-gpus"},
+    "VM filed": {"gpus"},
     "node filed": {"pod", "slices"},
     "request filed": {"race", "queued-slices"},
-    "group filed": {"group"},
-    "creating": {"pod", "slices", "group"},
+    "group filed": {"group", "flex-gpus"},
+    "creating": {"pod", "slices", "group", "gpus"},
 }
 
 
@@ -139,6 +143,7 @@ def case_of(seed):
 def _cloud_case(seed, fault, moment, chance):
     stack = chance.choice(sorted(STACKS_FOR.get(fault, STACKS.keys()) & STACKS_FOR.get(moment, STACKS.keys())))
     first_only = fault.startswith(("run ahead", "train killed in")) or CLOUD_PHASES[moment] == "record"
+    first_only |= (stack, moment) == ("gpus", "creating")  # a preempted VM is only started again
     needs_queue = fault.startswith(("run ahead", "cloud watcher"))
     return Case(
         seed=seed,

@@ -34,6 +34,8 @@ STACKS = {
     "slices": Stack(2, WAYS["slices"]),
     "queued-slices": Stack(2, WAYS["queued-slices"] | {"queueHours": 0.02}),
     "race": Stack(1, WAYS["race"] | {"queueHours": 0.02}),
+    "gpus": Stack(2, {"accelerator": "l4", "hosts": 2}),
+    "flex-gpus": Stack(2, WAYS["flex-gpus"] | {"queueHours": 0.02}),
 }
 
 UNAVAILABLE = web.as_error(web.Refusal(503, "The service is currently unavailable."))

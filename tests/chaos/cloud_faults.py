@@ -57,7 +57,7 @@ class CloudFaults(Faults):
         self._preempt()
         self.survives(1)
 
-    slice_preempted = races_winner_preempted = pod_preempted
+    slice_preempted = races_winner_preempted = gpu_vm_preempted = pod_preempted
 
     def zone_full(self):
         """After a preemption: for good where the stack has another zone, and otherwise for a while."""

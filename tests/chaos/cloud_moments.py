@@ -6,7 +6,12 @@ from tests.chaos.cloud_arena import Hold, mentions
 from tests.chaos.moments import Moment
 from tests.support.capacity import A, B
 
-FILINGS = {"node filed": "/nodes", "request filed": "/queuedResources", "group filed": "/instanceGroupManagers"}
+FILINGS = {
+    "node filed": "/nodes",
+    "request filed": "/queuedResources",
+    "group filed": "/instanceGroupManagers",
+    "VM filed": "/instances",
+}
 EVENTS = {"opened": "opened", "go": "started", "finished": "finished"}  # the one that has just been written
 
 
@@ -63,7 +68,7 @@ class CloudMoment(Moment):
     def _held(self):
         self._until(lambda: self.cloud.hold.is_reached, f"the moment {self.case.moment!r}")
 
-    _opened = _entered = _node_filed = _request_filed = _group_filed = _held
+    _opened = _entered = _node_filed = _request_filed = _group_filed = _vm_filed = _held
     _code = _go = _finished = _destroying = _destroyed = _held
 
     def _waiting(self):

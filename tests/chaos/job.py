@@ -106,7 +106,7 @@ class Job:
     def run(self):
         self.take_host()
         if (notes := Path(f"notes-{self.host}.bin")).exists() and notes.read_bytes() != b"\0begun and ended":
-            self.testify("wrongs", f"attempt {self.attempt} was given a half-written file on host {self.host}")
+            self.testify("wrongs", f"attempt {self.attempt} on host {self.host} was given only {notes.read_bytes()}")
         state = (self.checkpoints / f"{self.resumed}/shard-{self.host}").read_text() if self.resumed else ""
         for step in range(self.resumed + 1, STEPS + 1):
             self.gate(f"step{step}")

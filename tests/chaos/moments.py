@@ -46,7 +46,7 @@ class Moment:
             self._reach(FIRST_LOSS)
             self._lose_machines()
             (arena.stage / f"gate-{FIRST_LOSS}-0").unlink()
-        getattr(self, f"_{case.moment.replace(' ', '_')}", lambda: self._reach(self.gate))()
+        getattr(self, f"_{case.moment.lower().replace(' ', '_')}", lambda: self._reach(self.gate))()
 
     def release(self):
         for gate in self.arena.stage.glob("gate-*"):

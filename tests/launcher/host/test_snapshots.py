@@ -230,10 +230,38 @@ def test_a_half_written_file_and_the_rest_of_its_save_keep_their_last_good_versi
     (job.work / "model.pt").write_bytes(archive("new"))
     (job.work / "optimizer.pt").write_bytes(torn)
     (job.work / "why.txt").write_text("out of memory")
+    os.utime(job.work / "why.txt", (time.time() - 5,) * 2)
     end(job, **ending)
     artifacts.save_now(job, {"state": "exited", "code": 1, "cause": None, "ended": 0, "beat": 0})  # as `collect` does
     found = {path.name: path.read_bytes() for path in pod.start()[0].work.glob("*.*")}
     assert found == {"model.pt": archive("old"), "optimizer.pt": archive("old"), "why.txt": b"out of memory"}
+
+
+@pytest.mark.parametrize(
+    ("ending", "changed", "is_given"),
+    [
+        ({"code": None}, {}, False),
+        ({"code": 137, "killed": True}, {}, False),
+        ({"code": 143, "killed": True, "signalled": 1}, {}, True),  # its open files were looked at first
+        ({"code": 1}, {}, True),
+        ({"code": None}, {"new.bin": -3, ".": -3}, True),
+        ({"code": None}, {"other.bin": 0.2}, True),
+        ({"code": None}, {".": 0.2}, True),  # as when it has gone on to delete the checkpoint before
+    ],
+)
+def test_no_attempt_is_given_a_new_file_that_the_job_may_have_died_in_writing(pod, ending, changed, is_given):
+    (job,) = pod.start()
+    died, folder = time.time() - 600, job.work / "saves"
+    folder.mkdir()
+    (folder / "other.bin").write_bytes(b"\0whole")
+    (folder / "new.bin").write_bytes(b"\0begun")
+    for name, seconds in ({"new.bin": 0, "other.bin": -5, ".": 0, "..": -5} | changed).items():
+        os.utime(folder / name, (died + seconds,) * 2)
+    status = {"state": "exited", "cause": None, "ended": died, **ending}
+    end(job, **status)
+    artifacts.save_now(job, status)  # as `collect` does
+    assert "work/saves/new.bin" in manifests.latest(pod.bucket, "run", 1, 1)[0]
+    assert (pod.start()[0].work / "saves/new.bin").exists() == is_given
 
 
 def test_whatever_a_successful_job_left_is_saved(pod):
