@@ -49,7 +49,7 @@ A list or `env` that you give adds to the project's, and any other value replace
 API_HEAD = """\
 # Python methods
 
-<!-- Written by `python -m tools.reference` from launcher/api.py. Edit that instead. -->
+<!-- Written by `python -m tools.reference` from launcher/api/. Edit that instead. -->
 
 [Use it from Python](api.md) has an example and the exceptions. A method with no description does what
 [the matching command](commands.md) does. `**options` are [the options of a job](commands.md#options-of-a-job).

@@ -129,7 +129,9 @@ def test_one_string_is_one_pattern_or_zone(world, monkeypatch):
     zones = []
     monkeypatch.setattr(rehearse, "plan", lambda _stack, _options, _hosts, _notice, *patterns: patterns)
     monkeypatch.setattr(rehearse, "rehearse", lambda plan: plan)
-    monkeypatch.setattr("launcher.api.scale_stack", lambda _stack, _accelerator, _hosts, given, *_: zones.extend(given))
+    monkeypatch.setattr(
+        "launcher.api.stack.scale_stack", lambda _stack, _accelerator, _hosts, given, *_: zones.extend(given)
+    )
     assert world.stack.rehearse("true", compare="*.pt", ignore="*.txt") == (("*.pt",), ("*.txt",))
     world.stack.scale("v4-8", zones="us-central2-b")
     assert zones == ["us-central2-b"]

@@ -28,7 +28,7 @@ def test_the_simulation_catches_a_watcher_that_goes_by_its_laptops_clock(monkeyp
     assert any("it was over budget at" in fault for seed in range(60) for fault in play(seed).faults)
 
 
-@pytest.mark.parametrize("seed", range(1, 30, 2))
+@pytest.mark.parametrize("seed", [*range(1, 30, 2), 1375])
 def test_a_queue_keeps_every_promise_with_the_laptop_shut(seed):
     assert unattended.play(seed).faults == []
 

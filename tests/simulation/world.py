@@ -248,13 +248,14 @@ class World:
         if machine is None:
             return Observed(state=MachineState.MISSING, has_times=gpu)
         generation, since = str(machine.generation), machine.changed_at if gpu else None
+        changes = tuple((at, step / self.count) for (_, step), at in machine.changes.items() if gpu)
         if self.now < machine.reported_at:
-            return Observed(state=MachineState.READY, generation=generation, billing=1, has_times=gpu)
+            earlier = tuple(change for change in changes if change[0] < machine.changed_at)
+            return Observed(state=MachineState.READY, generation=generation, billing=1, changes=earlier, has_times=gpu)
         state = MachineState.READY if self.is_ready else MachineState.PREEMPTED
         state = (
             MachineState.STOPPED if self.stopped or machine.halted else state if machine.born else MachineState.PENDING
         )
-        changes = tuple((at, step / self.count) for (_, step), at in machine.changes.items() if gpu)
         return Observed(
             state=state, generation=generation, billing=self.share, since=since, changes=changes, has_times=gpu
         )
