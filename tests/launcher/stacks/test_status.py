@@ -9,6 +9,7 @@ from tests.standins.fixtures import plant
 
 def test_a_look_from_before_a_recovery_does_not_stop_the_meter(cloud):
     cluster = plant(cloud, "v4-8")
+    cloud.storage.add_bucket(cluster.store.removeprefix("gs://"))
     bucket = open_bucket(cluster.store)
     ledger.record(bucket, cluster, time.time() - 60, 1.0, "started")
     earlier = Observed(state=MachineState.PREEMPTED)
