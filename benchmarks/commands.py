@@ -18,14 +18,32 @@ exec sleep 600"""
 CALL = """import sys, time
 from launcher import Stack
 import launcher.api
-name, job, call = sys.argv[1:]
+name, job, trainer, call = sys.argv[1:]
 stack, here = Stack(name), {"sync": "code", "jax": False}
 started = time.perf_counter()
 exec(call)
 print(time.perf_counter() - started, file=sys.stderr)
 """
 HERE = "--sync code --no-jax"
-WITH_INPUT = ("sh", "-c", 'echo value | "$@"', "sh")
+# Resumes from its checkpoint, and lasts long enough to be preempted.
+TRAINER = """cd "$LAUNCHER_CHECKPOINT_DIR"; step=${LAUNCHER_RESUME_STEP:-0}
+while [ $((step += 1)) -le 4 ]; do
+    echo "step $step | loss 1"; mkdir -p $step; echo 1 | tee $step/weights >$step/commit_success.txt; sleep 0.5
+done
+echo result >"$LAUNCHER_OUTPUT_DIR/result"
+"""
+UNTIL_READY = """import subprocess, sys
+with subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE) as command:
+    assert command.stdout.readline()
+    command.terminate()
+"""
+# What runs the launcher, for the commands that need more than their words.
+WRAPPERS = {
+    "init": ("sh", "-c", 'mkdir ../new && cd ../new && exec "$@"', "sh"),
+    "secrets": ("sh", "-c", 'echo value | "$@"', "sh"),
+    "tunnel": (sys.executable, "-ISc", UNTIL_READY),
+    "debug": (sys.executable, "-ISc", UNTIL_READY),
+}
 
 
 class Command(NamedTuple):
@@ -35,6 +53,8 @@ class Command(NamedTuple):
 
 
 DAY = [
+    Command("init", only="local"),
+    Command("catalog"),
     Command("preflight", "stack.preflight()"),
     Command("plan", "stack.plan()"),
     Command("up", "stack.up()"),
@@ -49,6 +69,8 @@ DAY = [
     Command("exec -- true", "stack.exec('true')"),
     Command("ssh -- true"),
     Command("repl", "with stack.repl(): pass"),
+    Command("tunnel 8888", "with stack.tunnel(8888): pass"),
+    Command("debug -- python job.py"),
     Command("reset", "stack.reset()"),
     Command(f"train --detach --name first {HERE} -- JOB", "stack.train(job, detach=True, name='first', **here)"),
     Command(
@@ -79,23 +101,28 @@ DAY = [
         f"sweep --in-place -p n=1,2 {HERE} -- true {{n}}",
         "stack.sweep(['true', '{n}'], grid={'n': [1, 2]}, in_place=True, **here)",
     ),
+    Command(f"rehearse {HERE} -- TRAINER", "assert stack.rehearse(trainer, **here).ok", "local"),
     Command("preempt", "stack.preempt()", "local"),
     Command("down", "stack.down()"),
     Command("up", "stack.up()"),
+    Command("stop", "stack.stop()", "local"),
+    Command("start", "stack.start()", "local"),
+    Command("scale local --hosts 2", "stack.scale('local', hosts=2)", "local"),
+    Command("scale v4-16", "stack.scale('v4-16')", "cloud"),
 ]
 
 
 def _typed(pod: Pod, command: Command) -> Sample:
-    words = [JOB if word == "JOB" else word for word in command.line.split()]
+    words = [{"JOB": JOB, "TRAINER": TRAINER}.get(word, word) for word in command.line.split()]
     at = 2 if words[0] in ("secrets", "checkpoints") else 1
-    before = WITH_INPUT if words[0] == "secrets" else ()
-    return pod.tpus(*words[:at], "-s", pod.stack, *words[at:], before=before, every_stack=True)
+    stack = () if words[0] in ("init", "catalog") else ("-s", pod.stack)
+    return pod.tpus(*words[:at], *stack, *words[at:], before=WRAPPERS.get(words[0], ()), every_stack=True)
 
 
 def _called(pod: Pod, command: Command) -> float | None:
     if not command.call:
         return None
-    return float(pod.run([sys.executable, "-c", CALL, pod.stack, JOB, command.call]).stderr.splitlines()[-1])
+    return float(pod.run([sys.executable, "-c", CALL, pod.stack, JOB, TRAINER, command.call]).stderr.splitlines()[-1])
 
 
 def _day[T](folder: Path, tree: Path, kind: str, step: Callable[[Pod, Command], T]) -> list[T | None]:
