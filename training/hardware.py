@@ -77,6 +77,14 @@ def set_libtpu_flags() -> None:
         os.environ["LIBTPU_INIT_ARGS"] = " ".join([*ours, *given])
 
 
+def keep_float32_exact(compute: Compute, device: Any) -> None:
+    """By default a recent GPU multiplies float32 as TF32, which has 10 bits of mantissa. The user's choice stands."""
+    import jax
+
+    if device.platform == "gpu" and compute.dtype == "float32" and not jax.config.jax_default_matmul_precision:
+        jax.config.update("jax_default_matmul_precision", "highest")
+
+
 def peak_flops(config: Config, device: Any) -> float | None:
     known = next((chip.tflops for chip in CHIPS.values() if device.device_kind.startswith(chip.device_kind)), None)
     tflops = config.log.peak_tflops or known

@@ -41,6 +41,7 @@ def train(config: Config) -> bool:
         hardware.set_libtpu_flags()
     hosts.connect()
     config = config.replace({"compute": hardware.choose_compute(config, jax.local_devices()[0])})
+    hardware.keep_float32_exact(config.compute, jax.local_devices()[0])
     mesh = sharding.make_mesh(config)
     checkpoints = Checkpoints(config.checkpoint.dir, config.checkpoint.keep)
     with jax.set_mesh(mesh):

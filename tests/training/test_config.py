@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import pytest
 
 from training import arguments, hardware, sharding
@@ -204,6 +205,25 @@ def test_each_device_gets_its_fast_path(platform, kind, capability, chosen, tflo
     compute = hardware.choose_compute(config, device)
     assert (compute.dtype, compute.attention) == chosen
     assert hardware.peak_flops(config, device) == (tflops and tflops * 1e12)
+
+
+@pytest.mark.parametrize(
+    ("platform", "dtype", "given", "precision"),
+    [
+        ("gpu", "float32", None, "highest"),
+        ("gpu", "float32", "tensorfloat32", "tensorfloat32"),
+        ("gpu", "bfloat16", None, None),
+        ("tpu", "float32", None, None),
+    ],
+)
+def test_float32_on_a_gpu_is_not_tf32_unless_the_user_asks(platform, dtype, given, precision):
+    jax.config.update("jax_default_matmul_precision", given)
+    try:
+        compute = arguments.parse([f"compute.dtype={dtype}"]).compute
+        hardware.keep_float32_exact(compute, SimpleNamespace(platform=platform))
+        assert jax.config.jax_default_matmul_precision == precision
+    finally:
+        jax.config.update("jax_default_matmul_precision", None)
 
 
 def test_a_kernel_that_cannot_run_is_refused():
