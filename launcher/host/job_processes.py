@@ -49,19 +49,23 @@ class JobProcesses:
 
     def terminate(self) -> None:
         """SIGTERM for the trainer, and for the rest once it has gone. Where nothing handles the signal, for all."""
-        self.look_at_open_files()
-        self.interrupted, self.signalled = self.writing, time.time()
-        self.trainers, others = signals.recipients(processes.descendants(os.getpid()), os.getpid())
-        if self.trainers:
-            processes.send([*others, *self.trainers], signal.SIGTERM)
-        else:
-            self.signal_all(signal.SIGTERM)
+        job = processes.descendants(os.getpid())
+        self.trainers, others = signals.recipients(job, os.getpid())
+        with processes.paused([each.pid for each in job]):  # so that it opens no file between the look and the signal
+            self.look_at_open_files()
+            self.interrupted, self.signalled = self.writing, time.time()
+            if self.trainers:
+                processes.send([*others, *self.trainers], signal.SIGTERM)
+            else:
+                self.signal_all(signal.SIGTERM)
 
     def kill(self) -> None:
-        if self.code is None or any(map(_is_alive, self.trainers)):
-            self.look_at_open_files()
-            self.killed = True
-        self.signal_all(signal.SIGKILL)
+        is_alive = not self.killed and (self.code is None or any(map(_is_alive, self.trainers)))
+        with processes.paused([each.pid for each in processes.descendants(os.getpid())] if is_alive else []):
+            if is_alive:
+                self.look_at_open_files()
+                self.killed = True
+            self.signal_all(signal.SIGKILL)
 
     def reap(self) -> bool:
         """Collect dead children. Says whether any process of the job is left."""

@@ -7,14 +7,15 @@ import signal
 import stat
 import sys
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 PR_SET_CHILD_SUBREAPER = 36
 FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/PID/stat
 TICKS = os.sysconf("SC_CLK_TCK")
 PROC = "/proc"
 KILL_TIMEOUT = 10.0  # seconds that killed processes get to go
+PAUSE_TIMEOUT = 0.5  # seconds; a process of another user, or one that is stuck in a driver, never pauses
 
 
 def adopt_orphans() -> None:
@@ -127,6 +128,26 @@ def send(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
+
+
+@contextmanager
+def paused(pids: list[int]) -> Iterator[None]:
+    """Hold these processes still. One that is inside a system call, such as opening a file, first finishes that."""
+    send(pids, signal.SIGSTOP)
+    try:
+        give_up = time.monotonic() + PAUSE_TIMEOUT
+        while any(map(_is_moving, pids)) and time.monotonic() < give_up:
+            time.sleep(0.002)
+        yield
+    finally:
+        send(reversed(pids), signal.SIGCONT)  # children first, so that no shell finds its command stopped
+
+
+def _is_moving(pid: int) -> bool:
+    with suppress(OSError):
+        threads = os.listdir(folder := f"{PROC}/{pid}/task")  # noqa: PTH208
+        return any(_read(f"{folder}/{each}/stat").rpartition(b")")[2].split()[0] not in b"TtZX" for each in threads)
+    return False
 
 
 def signal_tree(ancestor: int, group: int, number: int) -> None:

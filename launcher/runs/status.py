@@ -36,7 +36,7 @@ class RunStatus(Value, frozen=True, kw_only=True):
 
     @property
     def watch(self) -> "Watch":
-        return Watch.since(self.last_watched, self.watched_from, self.watcher, self.watcher_problem)
+        return Watch.as_of_now(self.last_watched, self.watched_from, self.watcher, self.watcher_problem)
 
 
 class Watch(Value, frozen=True, kw_only=True):
@@ -49,7 +49,7 @@ class Watch(Value, frozen=True, kw_only=True):
     problem: str
 
     @classmethod
-    def since(cls, at: float | None, by: str | None, watcher: str, problem: str) -> Self:
+    def as_of_now(cls, at: float | None, by: str | None, watcher: str, problem: str) -> Self:
         is_alive = at is not None and clock.now() - at < EXPIRY
         is_mended = is_alive and by == watcher
         return cls(at=at, by=by, is_alive=is_alive, watcher=watcher, problem="" if is_mended else problem)
@@ -77,7 +77,7 @@ def watch_of(bucket: Bucket, history: History) -> Watch:
 
     beat, problem = bucket.together(partial(bucket.load, RunKeys(history.spec.run).watched, Beat), reported_problem)
     at, by = (beat.at, beat.computer) if beat else (None, None)
-    return Watch.since(at, by, watcher, problem)
+    return Watch.as_of_now(at, by, watcher, problem)
 
 
 def watcher_log(session: Session) -> str:

@@ -143,7 +143,7 @@ def case_of(seed):
 def _cloud_case(seed, fault, moment, chance):
     stack = chance.choice(sorted(STACKS_FOR.get(fault, STACKS.keys()) & STACKS_FOR.get(moment, STACKS.keys())))
     first_only = fault.startswith(("run ahead", "train killed in")) or CLOUD_PHASES[moment] == "record"
-    first_only |= (stack, moment) == ("gpus", "creating")  # a preempted VM is only started again
+    first_only |= stack == "gpus" and moment in ("VM filed", "creating")  # a preempted VM is only started again
     needs_queue = fault.startswith(("run ahead", "cloud watcher"))
     return Case(
         seed=seed,
