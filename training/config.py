@@ -152,6 +152,7 @@ class Compute(Section):
     scan: bool | None = setting(None, "Compile one layer and loop over it. Default: except for up to 8 on a CPU.")
     splash_block: int | None = setting(None, "Block size of splash attention. Default: by TPU.", gt=0, multiple_of=128)
     tpu_flags: bool = setting(True, "Give libtpu the flags of Google's recipes for this generation of TPU.")
+    deterministic: bool = setting(True, "On a GPU, use only kernels that give the same bits in every run.")
     optimize: bool = setting(True, "`false` compiles sooner and runs slower, which suits a run of seconds.")
 
 

@@ -77,6 +77,13 @@ def set_libtpu_flags() -> None:
         os.environ["LIBTPU_INIT_ARGS"] = " ".join([*ours, *given])
 
 
+def make_gpu_deterministic() -> None:
+    """XLA reads its flags before JAX can name a device, so a GPU's plugin is the sign. The user's flags stand."""
+    given = os.environ.get("XLA_FLAGS", "")
+    if find_spec("jax_plugins") and "xla_gpu_deterministic_ops" not in given:
+        os.environ["XLA_FLAGS"] = f"--xla_gpu_deterministic_ops=true {given}"
+
+
 def keep_float32_exact(compute: Compute, device: Any) -> None:
     """By default a recent GPU multiplies float32 as TF32, which has 10 bits of mantissa. The user's choice stands."""
     import jax

@@ -39,6 +39,8 @@ def train(config: Config) -> bool:
     jax.config.update("jax_disable_most_optimizations", not config.compute.optimize)
     if config.compute.tpu_flags:
         hardware.set_libtpu_flags()
+    if config.compute.deterministic:
+        hardware.make_gpu_deterministic()
     hosts.connect()
     config = config.replace({"compute": hardware.choose_compute(config, jax.local_devices()[0])})
     hardware.keep_float32_exact(config.compute, jax.local_devices()[0])

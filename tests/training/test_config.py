@@ -226,6 +226,21 @@ def test_float32_on_a_gpu_is_not_tf32_unless_the_user_asks(platform, dtype, give
         jax.config.update("jax_default_matmul_precision", None)
 
 
+@pytest.mark.parametrize(
+    ("plugin", "given", "flags"),
+    [
+        (True, "--other", "--xla_gpu_deterministic_ops=true --other"),
+        (True, "--xla_gpu_deterministic_ops=false", "--xla_gpu_deterministic_ops=false"),
+        (False, "--other", "--other"),
+    ],
+)
+def test_only_a_gpu_gets_deterministic_kernels_and_the_users_flags_stand(monkeypatch, plugin, given, flags):
+    monkeypatch.setattr(hardware, "find_spec", lambda _: plugin)
+    monkeypatch.setenv("XLA_FLAGS", given)
+    hardware.make_gpu_deterministic()
+    assert os.environ["XLA_FLAGS"] == flags
+
+
 def test_a_kernel_that_cannot_run_is_refused():
     with pytest.raises(UserError, match="splash needs a TPU"):
         hardware.choose_compute(arguments.parse(["compute.attention=splash"]), SimpleNamespace(platform="cpu"))
