@@ -151,5 +151,6 @@ def local_pod(folder: Path, hosts: int, tree: Path, **config: object) -> Iterato
         try:
             yield pod
         finally:
+            rig.tpus("kill", "-s", "local", check=False)  # else a background watcher would replace the wiped hosts
             pod.relay.close()
             pod.wipe()
