@@ -60,11 +60,12 @@ class JobProcesses:
                 self.signal_all(signal.SIGTERM)
 
     def kill(self) -> None:
-        is_alive = not self.killed and (self.code is None or any(map(_is_alive, self.trainers)))
-        with processes.paused([each.pid for each in processes.descendants(os.getpid())] if is_alive else []):
-            if is_alive:
-                self.look_at_open_files()
-                self.killed = True
+        if self.killed or (self.code is not None and not any(map(_is_alive, self.trainers))):
+            self.signal_all(signal.SIGKILL)  # only what the trainer has left behind
+            return
+        with processes.paused([each.pid for each in processes.descendants(os.getpid())]):
+            self.look_at_open_files()
+            self.killed = True
             self.signal_all(signal.SIGKILL)
 
     def reap(self) -> bool:

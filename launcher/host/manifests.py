@@ -6,7 +6,7 @@ A manifest lists one host's files, by names that start with outputs/ or work/. E
     by       the attempt and the host that wrote this version
     parts    where the contents are: an object's key in the run's folder, an offset and a size, for each piece
     reread   set where the stored bytes may differ from a file that looks the same
-    doubtful set on a new file that the job may have died in writing. It can be collected, but no attempt is given it
+    suspect  set on a new file that the job may have died in writing. It can be collected, but no attempt is given it
     mode, size, mtime, inode, target     how it looked on the host
 
 Hosts are given each other's files after a recovery. So a manifest also lists, under `replaced`, the earlier versions
@@ -113,7 +113,7 @@ def for_host(state: dict[int, Files], host: int, room: float) -> tuple[Files, li
 
     Also returns the hosts whose files were left out, as they would take more than `room` bytes.
     """
-    state = {index: {n: each for n, each in own.items() if "doubtful" not in each} for index, own in state.items()}
+    state = {index: {n: each for n, each in own.items() if "suspect" not in each} for index, own in state.items()}
     files, left_out = dict(state.get(host, {})), []
     for other, theirs in state.items():
         added: Files = {}

@@ -19,7 +19,8 @@ def prepare(job: Job) -> None:
 
     def open_checkpoints() -> None:
         try:
-            # Through a mount, making the folder takes a dozen requests. Set-up lines run before host 0 is waited for.
+            # Making the folder through a mount takes a dozen requests, so host 0 does it for all. A --setup line may
+            # need the folder before host 0 has got that far.
             job.open_checkpoints(create=job.index == 0 or bool(job.spec.get("setup")))
         except (HostError, OSError) as error:
             failures.append(error)

@@ -34,6 +34,7 @@ class Process:
         head, _, tail = _read(f"{self.folder}/stat").rpartition(b")")
         fields = tail.split()
         self.name, self.is_dead = head.partition(b"(")[2].decode(errors="replace"), fields[0] == b"Z"
+        self.is_moving = fields[0] not in (b"T", b"t", b"Z", b"X")  # neither stopped nor dead
         self.parent, self.group, self.session = map(int, fields[1:4])
         self.forked = bool(int(fields[6]) & FORKED_WITHOUT_EXEC)
         self.seconds = sum(map(int, fields[11:15])) / TICKS  # on the processor, with its dead children's
@@ -136,17 +137,16 @@ def paused(pids: list[int]) -> Iterator[None]:
     send(pids, signal.SIGSTOP)
     try:
         give_up = time.monotonic() + PAUSE_TIMEOUT
-        while any(map(_is_moving, pids)) and time.monotonic() < give_up:
+        while any(map(_has_moving_thread, pids)) and time.monotonic() < give_up:
             time.sleep(0.002)
         yield
     finally:
         send(reversed(pids), signal.SIGCONT)  # children first, so that no shell finds its command stopped
 
 
-def _is_moving(pid: int) -> bool:
+def _has_moving_thread(pid: int) -> bool:
     with suppress(OSError):
-        threads = os.listdir(folder := f"{PROC}/{pid}/task")  # noqa: PTH208
-        return any(_read(f"{folder}/{each}/stat").rpartition(b")")[2].split()[0] not in b"TtZX" for each in threads)
+        return any(Process(int(thread)).is_moving for thread in os.listdir(f"{PROC}/{pid}/task"))  # noqa: PTH208
     return False
 
 

@@ -148,9 +148,9 @@ class Snapshots:
         files = {name: before[name] for name in found if name in before}
         files |= self._upload({name: pin for name, pin in pinned.items() if name not in torn}, writing)
         for name in last_written(self.folder, found, unseen_from) if unseen_from else ():
-            is_first_version = name in files and (name not in before or "doubtful" in before[name])
+            is_first_version = name in files and (name not in before or "suspect" in before[name])
             if is_first_version and _is_whole(name, self.folder / name, found[name].size) is None:
-                files[name] = {**files[name], "doubtful": True}
+                files[name] = {**files[name], "suspect": True}
         self._commit(files, torn)
         self.unsaved = [name for name in self.unsaved if writing.get(name) == "busy"]
         self._drop_all_but(files.values() if ended else [*files.values(), *before.values()])
